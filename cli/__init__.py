@@ -1,6 +1,7 @@
 """The commands: arguments in, text out. Each is a thin user of the client, under the command's own name.
 
 launcher      What an installed command starts with. It hands over to the fork server if there is one.
+command_line  Hides the secrets on a command's line from `ps`.
 entry         Finds a command by the program's name, and turns its failures into lines and an exit status.
 common/       What several commands use.
 sbatch, salloc, srun/                  Submit and run jobs.

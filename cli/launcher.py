@@ -43,6 +43,10 @@ def _die_of_signal(number: int) -> int:
 
 def _launch() -> int:
     program = os.path.basename(sys.argv[0])
+    if any(word.startswith("--notify") for word in sys.argv):
+        from batchyard.cli.command_line import hide_notify_urls
+
+        hide_notify_urls()
     if program not in NEVER_DELEGATED and os.environ.get("BATCHYARD_ACCELERATE") != "0":
         conf = find_conf()
         for server_uid in dict.fromkeys((os.geteuid(), 0)):  # the user's own fork server, and then root's

@@ -2,7 +2,9 @@
 
 The names in `__all__` are public. The modules are not:
 
-    api, api_records, api_submit    the Python API: Cluster, its records, and its submissions
+    api, api_records                the Python API: Cluster and its records
+    api_submit, api_rerun           its submissions and its reruns
+    rerun                           runs finished jobs again, and revives their dependents
     pytest_plugin                   the fixtures that start a cluster for a test
     process_context                 what a submission takes from this process
     insight/                        what became of a job: `why`, its failures, its use and its logs
@@ -18,7 +20,7 @@ The names in `__all__` are public. The modules are not:
 
 TYPE_CHECKING = False  # every command and supervisor imports this file, so it imports nothing until it is asked
 if TYPE_CHECKING:
-    from batchyard.client.api import Batch, Cluster, Error, Event, Job, State
+    from batchyard.client.api import Batch, Cause, Cluster, Diagnosis, Error, Event, Job, State
 else:
 
     def __getattr__(name):
@@ -32,4 +34,4 @@ else:
         return __all__
 
 
-__all__ = ["Batch", "Cluster", "Error", "Event", "Job", "State"]
+__all__ = ["Batch", "Cause", "Cluster", "Diagnosis", "Error", "Event", "Job", "State"]

@@ -6,15 +6,18 @@ import pwd
 import re
 import time
 import warnings
-from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 from pathlib import Path
 
-from batchyard.client.api_records import Batch, Error, Event, Job, State, StrPath
+from batchyard.client.api_records import Batch, Cause, Diagnosis, Error, Event, Job, State, StrPath
+from batchyard.client.api_rerun import rerun_jobs
 from batchyard.client.api_submit import submit_batches
 from batchyard.client.errors import Failure
-from batchyard.client.rpc_client import RpcClient
+from batchyard.client.insight.report import FailureGroup, format_report
+from batchyard.client.insight.why import explain
+from batchyard.client.rpc_client import HistoryClient
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.watch import JobKey, JobWatch, format_job_key, job_keys, look_up_jobs, newest_change, next_changes
 from batchyard.conf.location import conf_in, named_conf
@@ -26,7 +29,7 @@ from batchyard.sched.model.feed import UNFINISHED_STATES, JobChange
 from batchyard.sched.model.filenames import batch_path
 from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JobErrors, Refused
 
-__all__ = ["Batch", "Cluster", "Error", "Event", "Job", "State"]
+__all__ = ["Batch", "Cause", "Cluster", "Diagnosis", "Error", "Event", "Job", "State"]
 
 _JOB_ID = re.compile(r"(?P<job>[0-9]{1,10})(?:_(?P<task>[0-9]{1,10}))?")
 # A cursor is the number of the last change that was read in full, and perhaps a count of the events of the next one.
@@ -45,7 +48,7 @@ class Cluster:
         if path and os.path.isdir(path):
             path = conf_in(path)
         self._named_conf = os.path.abspath(path) if path else None  # None is the personal cluster
-        self._client = RpcClient(self._named_conf)
+        self._client = HistoryClient(self._named_conf)
 
     def __repr__(self) -> str:
         return f"Cluster({self._client.conf!r})"
@@ -89,6 +92,34 @@ class Cluster:
                     raise Refused(refusal.message, refusal.detail)
             # The controller has forgotten these jobs or never had them. The look-up fails only in the second case.
             look_up_jobs(self._client, [ref for ref, refusal in failures if refusal.message == BAD_JOB])
+
+    def why(self, job_id: str | int | Job) -> Diagnosis:
+        """Why the job or array waits, how it runs, or why it ended. It reads the logs, as this process's user."""
+        (ref,) = _job_refs([job_id])
+        with _as_error():
+            report = explain(self._client, ref)
+        causes = tuple(_public_cause(report.job, group) for group in report.failures)
+        return Diagnosis(text="\n".join(format_report(report)), causes=causes)
+
+    def rerun(
+        self,
+        *ids: str | int | Job,
+        failed: bool = False,
+        mem: int | str | None = None,
+        time: timedelta | str | None = None,
+        options: Sequence[str] = (),
+    ) -> list[str]:
+        """Runs finished jobs again under their ids; with `failed`, only those that did not complete.
+
+        Gives the ids of those that were queued again, and then of the dependents that were revived.
+        """
+        changes = Batch("", mem=mem, time=time, options=options)
+        texts: list[str] = []
+        with _as_error():
+            result = rerun_jobs(self._client, self._named_conf, _job_refs(ids), failed, changes, texts.append)
+        for text in texts:
+            warnings.warn(text, stacklevel=2)
+        return [job_id for ref in (*result.rerun, *result.revived) for job_id in _ids_of(ref)]
 
     def jobs(self, *ids: str | int | Job) -> list[Job]:
         """These jobs as they are now, however long ago they have finished."""
@@ -181,6 +212,15 @@ def _job_refs(ids: Iterable[str | int | Job]) -> tuple[core.JobRef, ...]:
         tasks = ranges.parse_ranges(match["task"]) if match["task"] else ()
         refs.append(core.JobRef(int(match["job"]), tasks))
     return tuple(refs)
+
+
+def _ids_of(ref: core.JobRef) -> tuple[str, ...]:
+    return tuple(f"{ref.id}_{task}" for task in ranges.members(ref.tasks)) or (str(ref.id),)
+
+
+def _public_cause(job: core.Job, group: FailureGroup) -> Cause:
+    ids = tuple(f"{job.array_id}_{task}" for task in group.tasks) or (str(job.id),)
+    return Cause(text=group.cause, state=State(group.state), exit_code=group.exit.status, ids=ids, nodes=group.nodes)
 
 
 def _look_up_uid(user: str) -> int:

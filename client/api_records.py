@@ -103,3 +103,25 @@ class Event:
     job: Job
     time: datetime
     cursor: str  # for `Cluster.events`, to go on after this event
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cause:
+    """The jobs or tasks that failed in the same way."""
+
+    text: str  # the error in their logs, with N for the numbers that vary; or else what their state and exit mean
+    state: State
+    exit_code: int
+    ids: tuple[str, ...]
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Diagnosis:
+    """What `batchyard why` says of a job or an array."""
+
+    text: str
+    causes: tuple[Cause, ...]  # the most frequent first
+
+    def __str__(self) -> str:
+        return self.text

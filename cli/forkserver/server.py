@@ -20,7 +20,8 @@ from batchyard.client.transport.workers import WorkerPool
 
 _MAX_CHILDREN_PER_USER = 256  # further commands run in their own process
 _IDLE_TIMEOUT = 2500  # milliseconds; an idle child still runs as its last caller, whom it should not outstay by much
-_LAZILY_IMPORTED = ("batchyard.cli.scontrol.entities", "textwrap")  # by the commands, and so to be imported here
+# The commands import these only when they need them, and so they must be imported here.
+_LAZILY_IMPORTED = ("batchyard.cli.scontrol.entities", "batchyard.client.submit.snapshot", "textwrap")
 
 
 class _SourceWatcher:

@@ -13,9 +13,9 @@ prints nothing: all that comes from a SubmitContext. Problems are raised as Fail
     foreign_directives    #PBS and #BSUB lines
     lookalikes            advice on typographic characters that were pasted into options
     job_environment       the variables that a job takes from its submitter
-    exports               the rule by which an environment was made, so that a rerun can make it again
-    retry                 the options of --retry
-    notify                the URLs of --notify
-    resubmission          what a rerun sends
+    exports               the rule by which a rerun makes that environment again
+    retry                 --retry and its siblings
+    notify                --notify: checks its URLs, and keeps them from other users
+    resubmission          the spec and the payload of a rerun
     target_cluster        the checks on the cluster that is to take the job
 """

@@ -1,7 +1,6 @@
 """--notify: checks its URLs, packs them into a payload, and keeps them out of what other users can read."""
 
 import re
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -36,6 +35,8 @@ def pack_targets(urls: Sequence[str], environ: Mapping[str, str]) -> bytes:
 @cache
 def _check_urls(urls: tuple[str, ...]) -> None:
     """A mistake would else show only as a message that never comes. Apprise is large, so another process loads it."""
+    import subprocess  # slow to import, and few jobs have the option
+
     done = subprocess.run(_CHECKER, input=msgspec.json.encode(NotifyTargets(urls)), capture_output=True)
     if done.returncode:
         *_, problem = ["it cannot be checked", *done.stderr.decode(errors="replace").splitlines()]

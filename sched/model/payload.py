@@ -16,6 +16,11 @@ class Payload(NamedTuple):
         """A client may have sent more blobs than these, or fewer."""
         return cls(*blobs[: len(cls._fields)])
 
+    @property
+    def blobs(self) -> tuple[bytes, ...]:
+        """What is sent. Most jobs have no URLs, and so need no row in the store for them."""
+        return tuple(self) if self.notify else (self.program, self.environment, self.script)
+
 
 def kept_in_history(digests: tuple[bytes, ...]) -> tuple[bytes, ...]:
     """What a rerun needs after the job has been purged. The environment and the URLs are secret, and so go."""

@@ -160,6 +160,8 @@ class Rig:
                     self._last_id = max(self._last_id, job.id)
                 case events.PurgeJob(job):
                     self._purged[job] = decoder(Job)(self._jobs.pop(job)[1])
+                case events.RestoreJob(job):
+                    del self._purged[job]
                 case events.SaveStep(step):
                     self._steps[step.key] = encode(step)
                 case events.SaveNode(name, status):
@@ -181,9 +183,12 @@ class Rig:
                 case _:
                     self.observe(effect)
         for question in [effect for effect in effects if isinstance(effect, LookUpPurgedJob)]:
-            records = self._purged | {job: decoder(Job)(record) for job, (_, record) in self._jobs.items()}
-            effects = effects + self._carry_out(history.look_up_purged_job(question, records, self._jobs))
+            effects = effects + self._carry_out(history.look_up_purged_job(question, self.stored_jobs(), self._jobs))
         return effects
+
+    def stored_jobs(self):
+        """The latest run of every job that there ever was, by id."""
+        return self._purged | {job: decoder(Job)(record) for job, (_, record) in self._jobs.items()}
 
     def observe(self, effect):
         """For subclasses: an effect that the rig itself ignores."""

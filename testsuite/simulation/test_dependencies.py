@@ -22,8 +22,8 @@ NEVER = "DependencyNeverSatisfied"
 class DependencyRig(AccountingRig):
     """Jobs are named as users name them: `7`, or `7_3`."""
 
-    def __init__(self, **settings):
-        super().__init__(**{"min_job_age": 60, "max_array_size": 10**6, "max_job_count": 10**6} | settings)
+    def __init__(self, *commands, **settings):
+        super().__init__(*commands, **{"min_job_age": 60, "max_array_size": 10**6, "max_job_count": 10**6} | settings)
 
     def add(self, dependencies="", array="", **fields):
         tasks = parse_ranges(array) if array else ()

@@ -13,6 +13,7 @@ from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.events import (
     LogEvent,
     PurgeJob,
+    RestoreJob,
     SaveEntry,
     SaveJob,
     SaveNode,
@@ -23,6 +24,7 @@ from batchyard.sched.model.events import (
 from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
 from batchyard.sched.model.job_progress import FIRST_PAGE, JobProgress, LookUpPurgedJob
 from batchyard.sched.model.node import NodeStatus, StoreId
+from batchyard.sched.model.rerun import RecalledJobs
 from batchyard.sched.model.step import BATCH_STEP, HOOKS, Step, StepSpec
 
 
@@ -169,6 +171,30 @@ def test_a_blob_stays_until_its_last_job_is_purged(store, reopen, size):
     assert store.read_blob(digest) == data
     with pytest.raises(KeyError):
         purge(store, 2).read_blob(digest)
+
+
+def test_a_purged_job_keeps_only_the_blobs_that_are_for_the_history(store, reopen):
+    blobs = {blob_digest(data): data for data in (b"script", b"environment")}
+    script, environment = blobs
+    store.commit([SavePayloads(1, (script, environment), kept_in_history=(script,))], blobs)
+    assert store.digests_of(1) == {script, environment}
+    store.commit([PurgeJob(1)], {})
+    store = reopen()
+    assert (store.digests_of(1), store.read_blob(script)) == ({script}, b"script")
+    with pytest.raises(KeyError):
+        store.read_blob(environment)
+
+
+def test_purged_tasks_are_recalled_with_their_head_and_can_be_restored(store, reopen):
+    spec = JobSpec(array=((0, 2, 1),))
+    head = job(1, "COMPLETED", spec=spec, array_id=1, task_id=2)
+    first, second = (job(2 + task, "FAILED", spec=spec, array_id=1, task_id=task) for task in (0, 1))
+    store.commit([*map(SaveJob, (head, first, second)), *map(PurgeJob, (1, 2, 3))], {})
+    assert store.recall_purged_jobs([2]) == RecalledJobs((head, first), has_other_failures=True)
+    store.commit([RestoreJob(1), RestoreJob(2), SaveJob(head), SaveJob(first)], {})
+    store = reopen()
+    assert store.load().jobs == [head, first]
+    assert store.recall_purged_jobs([2, 3, 99]) == RecalledJobs((second,), has_other_failures=False)
 
 
 # The history.

@@ -17,6 +17,7 @@ from batchyard.sched.model.calls import ControlJobs, JobAction, JobFilter, KillJ
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import SUCCESS, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import JobErrors, JobsReply, JobUpdate, StepUpdate
+from batchyard.sched.model.rerun import MAX_RUNS_PER_RPC, EndedRun, ReadSubmission, RerunJobs
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.policy.admission import MAX_SELECTORS, MAX_SPEC_BYTES
@@ -172,6 +173,20 @@ def _(cluster):
 def _(cluster):
     job = cluster.submit(JobSpec(hold=True), largest_payload())
     cluster.request(calls.ReadPayload(JobRef(job)))
+
+
+@case("rerun as many tasks as one request may, with the largest script and environment")
+def _(cluster):
+    spec = JobSpec(hold=True, array=((0, 2 * MAX_RUNS_PER_RPC, 1),))
+    array = cluster.submit(spec)
+    tasks = tuple(JobRef(array, ((task, task, 1),)) for task in range(MAX_RUNS_PER_RPC))
+    cluster.request(ControlJobs(tasks, JobAction.HOLD))  # which gives each a record of its own
+    cluster.request(KillJobs(tasks))
+    with cluster.send(calls.ListJobHistory((array,), steps=False)) as sock:
+        jobs = [job for part in answers(sock) if isinstance(part, JobsReply) for job in part.jobs]
+    runs = tuple(EndedRun(job.id, job.run) for job in jobs if job.finished)
+    cluster.request(RerunJobs(runs, spec), largest_payload())
+    cluster.request(ReadSubmission(runs[0].job))
 
 
 @case("sbatch, 2,000 at once, each of another shape")
