@@ -26,6 +26,7 @@ from batchyard.client.transport.codec import encode
 from batchyard.sched.model.environment import Variables, without_job_variables
 from batchyard.sched.model.filenames import DEV_NULL
 from batchyard.sched.model.job import JobKind, JobSpec
+from batchyard.sched.model.payload import Payload
 from batchyard.sched.model.snapshot import COPY_PATH
 from batchyard.sched.model.validation import without_overridden
 
@@ -113,10 +114,8 @@ def build_payload(job: BatchJob, context: SubmitContext, extra_variables: Variab
         login_environment=implies_login or "get-user-env" in job.values,
         export_rule=export_rule(export, exported, from_file | extra_variables, submission),
     )
-    blobs = encode(program), pack_environment(variables), job.script
-    if job.spec.notify:
-        return *blobs, notify.pack_targets(job.values["notify"], context.environ)
-    return blobs
+    targets = notify.pack_targets(job.values["notify"], context.environ) if job.spec.notify else b""
+    return Payload(encode(program), pack_environment(variables), job.script, targets).blobs
 
 
 def _job_umask(environ: Variables, context: SubmitContext) -> int:

@@ -51,6 +51,7 @@ class Changes(NamedTuple):
 
     values: OptionValues = {}
     fields: RecordFields = {}
+    snapshot_taker: snapshot.SnapshotTaker | None = None  # under --snapshot
 
 
 NO_CHANGES = Changes()
@@ -72,7 +73,7 @@ def read_changes(values: OptionValues, context: SubmitContext) -> Changes:
     fields = merge_fields(from_script={}, from_environment={}, given=values)
     if fields.get("export", "").upper() in ("NONE", "NIL"):
         raise Failure("a rerun's --export can only add variables to those that the job had")
-    return Changes(values, fields)
+    return Changes(values, fields, snapshot.SnapshotTaker(context) if "snapshot" in values else None)
 
 
 def resubmit(old: JobSpec, stored: StoredSubmission, changes: Changes, context: SubmitContext) -> Resubmission:
@@ -83,15 +84,23 @@ def resubmit(old: JobSpec, stored: StoredSubmission, changes: Changes, context: 
     variables = _environment(program, stored, changes, context)
     targets = _notify_targets(old, stored, changes, context)
     spec = replace(_changed_spec(old, changes, context), notify=bool(targets))
-    if old.snapshot:
+    script = stored.script
+    if changes.snapshot_taker:
+        spec, arguments, variables = changes.snapshot_taker.retake(
+            spec, list(map(os.fsdecode, program.argv)), variables
+        )
+        program = replace(program, argv=tuple(map(os.fsencode, arguments)))
+        if old.snapshot and spec.snapshot:  # the Python API writes a command's frozen paths into its script
+            script = script.replace(old.snapshot.directory, spec.snapshot.directory)
+    elif old.snapshot:
         snapshot.restore_copy(old.snapshot)
         variables = snapshot.adapt_environment(variables, old.snapshot)
-    payload = Payload(encode(program), pack_environment(variables), stored.script, targets)
+    payload = Payload(encode(program), pack_environment(variables), script, targets)
     return Resubmission(
         spec,
         payload,
         has_callers_environment=stored.environment is None,
-        has_old_snapshot=bool(old.snapshot),
+        has_old_snapshot=bool(old.snapshot and not changes.snapshot_taker),
         has_lost_its_urls=old.notify and not targets,
     )
 
