@@ -4,7 +4,7 @@ The GPUs are the tests' stand-ins, and show the use that is set here. The users 
 only in this mount namespace. It takes a little over a minute, which is how long a GPU must be idle to be marked.
 """
 
-import io
+import asyncio
 import os
 import re
 import subprocess
@@ -14,12 +14,13 @@ import time
 from pathlib import Path
 
 from pytest import MonkeyPatch
-from rich.console import CONSOLE_SVG_FORMAT, Console
-from rich.terminal_theme import TerminalTheme
-from rich.text import Text
+
+from batchyard.cli.batchyard.top.app import TopApp
+from batchyard.cli.batchyard.top.feed import ClusterFeed
+from batchyard.cli.common.query import CommandContext
 
 DOCS = Path(__file__).resolve().parent
-WIDTH = 100
+SIZE = (100, 34)
 UIDS = {"vision": 61001, "speech": 61002, "robotics": 61003}
 JOBS = (
     ("vision", "-J pretrain-vit --gpus=4 -c32 -w node1"),
@@ -47,7 +48,6 @@ USE = (
     (71, 13),
     (0, 0),
 )
-COLOURS = (0x000000, 0xF47067, 0x57AB5A, 0xE3B341, 0x539BF5, 0xDCBDFB, 0x56D4DD, 0xCDD9E5)
 
 
 def run(line, **options):
@@ -76,24 +76,25 @@ def start_cluster(directory):
     run(f"batchyard up --dir {directory}")
 
 
-def capture_screen(directory):
+def submit_jobs(directory):
+    run(f"sbatch -o /dev/null -J tokenize -c2 -w node3 {directory}/failing", user=UIDS["speech"], cwd=directory)
     for user, options in JOBS:
         run(f"sbatch -o /dev/null {options} {directory}/job", user=UIDS[user], cwd=directory)
         time.sleep(2)
-    while "idle" not in (shown := run("batchyard top", env=os.environ | {"FORCE_COLOR": "1", "COLUMNS": str(WIDTH)})):
+    while "idle" not in run("batchyard top"):
         time.sleep(5)
-    return shown
 
 
-def to_svg(shown):
-    """Without the fonts that rich would fetch."""
-    console = Console(width=WIDTH, record=True, file=io.StringIO())
-    console.print(Text.from_ansi(shown.rstrip("\n")), crop=True)
-    colours = [tuple(colour.to_bytes(3)) for colour in COLOURS]
-    template = re.sub(r"@font-face {{.*?}}|<!--.*?-->", "", CONSOLE_SVG_FORMAT, flags=re.S)
-    template = template.replace("Fira Code", "Menlo, Consolas, DejaVu Sans Mono")
-    theme = TerminalTheme((28, 33, 40), colours[-1], colours)
-    return console.export_svg(title="batchyard top", theme=theme, code_format=template, unique_id="top")
+async def take_screenshot():
+    app = TopApp(ClusterFeed(CommandContext({}), idle_after=60, with_ended_jobs=True), "overview", user=None)
+    async with app.run_test(size=SIZE) as pilot:
+        await pilot.pause()
+        return app.export_screenshot()
+
+
+def without_web_fonts(svg):
+    svg = re.sub(r"@font-face {.*?}|<!--.*?-->", "", svg, flags=re.S)
+    return svg.replace("Fira Code", "Menlo, Consolas, DejaVu Sans Mono")
 
 
 def main():
@@ -103,13 +104,14 @@ def main():
         directory = Path(name)
         directory.chmod(0o755)
         (directory / "job").write_text("#!/bin/sh\nsleep 600\n")
+        (directory / "failing").write_text("#!/bin/sh\nsleep 3; exit 1\n")
         os.environ["SLURM_CONF"] = f"{directory}/etc/slurm.conf"
         os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        os.environ["TERM"] = "xterm"
         add_users(directory)
         try:
             start_cluster(directory)
-            (DOCS / "top.svg").write_text(to_svg(capture_screen(directory)))
+            submit_jobs(directory)
+            (DOCS / "top.svg").write_text(without_web_fonts(asyncio.run(take_screenshot())))
         finally:
             run(f"batchyard down --dir {directory}")
 

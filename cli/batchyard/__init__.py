@@ -1,8 +1,9 @@
 """The batchyard command, for all that Slurm has no command for.
 
 main                The subcommands and their options.
-insight/            why, top, logs, usage and wait.
-check, scale        The subcommands of those names.
+insight/            why, logs, usage and wait.
+top/                The live view of a cluster.
+check, rerun, scale The subcommands of those names.
 completion          Shell completion for all the commands.
 
 Clusters on this machine, for `up` and `down`:

@@ -34,8 +34,9 @@ _store_dir_option = click.option(
 _LAZY_SUBCOMMANDS = {
     "check": "batchyard.cli.batchyard.check",
     "logs": "batchyard.cli.batchyard.insight.logs",
+    "rerun": "batchyard.cli.batchyard.rerun",
     "scale": "batchyard.cli.batchyard.scale",
-    "top": "batchyard.cli.batchyard.insight.top",
+    "top": "batchyard.cli.batchyard.top.command",
     "usage": "batchyard.cli.batchyard.insight.usage",
     "wait": "batchyard.cli.batchyard.insight.wait",
     "why": "batchyard.cli.batchyard.insight.why",

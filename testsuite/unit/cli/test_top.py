@@ -1,4 +1,4 @@
-"""The screens of batchyard top, drawn without colour from made-up jobs and nodes."""
+"""The tables of batchyard top, drawn without colour from made-up jobs and nodes."""
 
 import io
 import re
@@ -9,12 +9,12 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from batchyard.cli.batchyard.insight.top_screen import VIEWS, TopScreen
-from batchyard.cli.batchyard.insight.top_snapshot import ClusterSnapshot
+from batchyard.cli.batchyard.top.snapshot import ClusterSnapshot
+from batchyard.cli.batchyard.top.views import VIEWS, fit_view, printed_view
 from batchyard.client.views.context import DisplayOptions
 from batchyard.conf.records import Device, Gres, Hardware, NodeConf
 from batchyard.sched.model.bitmaps import Bits
-from batchyard.sched.model.job import Identity, Job, JobSpec, JobState
+from batchyard.sched.model.job import Exit, Identity, Job, JobSpec, JobState
 from batchyard.sched.model.node import NodeFacts, NodeInfo, NodeStatus
 from batchyard.sched.model.resources import GresAllocation, NodeAllocation, ResourceRequest, Resources
 from batchyard.sched.model.telemetry import GpuUtilization
@@ -50,10 +50,14 @@ def waiting(id, user, **fields):
     return Job(id, spec, Identity(1, 1, name=user), NOW - 90, reason="Resources", **fields)
 
 
-def lines(jobs, nodes, view="overview", width=80, height=24, screen=None):
+def rendered(renderable, width):
     console = Console(file=io.StringIO(), width=width, color_system=None)
-    console.print((screen or TopScreen(view)).draw(ClusterSnapshot(CONTEXT, jobs, nodes, 60), width, height))
+    console.print(renderable)
     return console.file.getvalue().splitlines()
+
+
+def lines(jobs, nodes, view="overview", user=None):
+    return rendered(printed_view(ClusterSnapshot(CONTEXT, jobs, nodes, 60), view, 80, user), 80)
 
 
 def squeezed(*arguments, **options):
@@ -121,13 +125,20 @@ def test_among_many_nodes_the_idle_gpu_comes_first_and_free_nodes_take_one_row()
     assert re.match(r"n\[900-999] +free +···· .* 100 nodes", shown[5])
 
 
-def test_a_table_scrolls_no_further_than_its_end():
-    screen = TopScreen("jobs")
-    screen.offset = 5000
-    assert squeezed(*large(), screen=screen)[-2] == "jobs 983-1,000 of 1,000"
-    screen.offset = 0
-    lines(*large(), screen=screen)
-    assert screen.shown_waiting_jobs == list(range(1000, 1018))
+def test_a_job_that_has_ended_holds_nothing_and_says_how_it_ended():
+    failed = running(2, "u1", "n1", whole(1))
+    failed.state, failed.exit, failed.end_time = JobState.FAILED, Exit(code=3), NOW - 120
+    shown = squeezed([running(1, "u0", "n1", whole(0)), failed], [node("n1", whole(0))], "ended")
+    assert shown[0] == "lab 1/4 GPUs 1/8 CPUs 1 running, 0 waiting"
+    assert shown[4:] == ["2 u1 train F 1 1 8:00 FAILED, exit 3 2m ago on n1"]
+
+
+def test_one_user_s_view_has_their_gpus_and_the_whole_cluster_s_totals():
+    held = whole(0), part(1, "0.5"), part(1, "0.25")
+    jobs = [running(1, "u0", "n1", held[0]), running(2, "u0", "n1", held[1]), running(3, "u1", "n1", held[2])]
+    shown = squeezed([*jobs, waiting(4, "u0")], [node("n1", *held), node("n2")], user="u1")
+    assert shown[0] == "lab 1.75/8 GPUs 3/16 CPUs 3 running, 1 waiting"
+    assert shown[4] == "n1 1 0.25 u1 3 train" and "u0" not in "".join(shown)
 
 
 def test_a_name_stays_text():
@@ -138,11 +149,14 @@ def test_a_name_stays_text():
 
 @pytest.mark.parametrize("size", [(80, 24), (40, 9), (200, 50)])
 @pytest.mark.parametrize("view", VIEWS)
-def test_a_screen_is_filled_exactly(view, size):
+def test_the_tables_fit_the_screen(view, size):
+    width, height = size
     for jobs, nodes in (large(), ([], []), ([waiting(1, "u0")], [node("n1"), node("n2", gpus=0)])):
-        shown = lines(jobs, nodes, view, *size)
-        assert len(shown) == size[1] and max(map(cell_len, shown)) <= size[0]
-        assert "overview" in shown[-1]
+        tables = fit_view(ClusterSnapshot(CONTEXT, jobs, nodes, 60), view, width, height)
+        assert sum(table.extra_lines + row_lines for table, row_lines in tables) <= height
+        for table, row_lines in tables:
+            shown = rendered(table.draw(0, row_lines, width), width)
+            assert len(shown) <= 1 + row_lines and max(map(cell_len, shown)) <= width
 
 
 def test_a_node_whose_jobs_are_private_says_so():

@@ -1,9 +1,10 @@
 """The tables of `top`. Only the rows that are on the screen are ever drawn."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from rich.console import RenderableType
@@ -23,7 +24,7 @@ from batchyard.cli.batchyard.insight.drawing import (
     safe_text,
     text_column,
 )
-from batchyard.cli.batchyard.insight.top_snapshot import (
+from batchyard.cli.batchyard.top.snapshot import (
     ClusterSnapshot,
     GpuSnapshot,
     NodeSnapshot,
@@ -35,8 +36,12 @@ from batchyard.client.views.job_selection import JOB_STATE_CODES
 from batchyard.client.views.job_view import JobView
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import format_elapsed
+from batchyard.sched.model.job import Job, JobState
 
 ALERT_STYLE = "bold black on yellow"
+
+# By the tables' names, in the order in which a view has them.
+TABLE_TITLES = {"gpus": "GPUs", "nodes": "Nodes", "jobs": "Jobs", "ended": "Ended jobs", "users": "Users"}
 
 _WIDE_SCREEN = 100  # the width from which there is room for more columns
 _MAX_GPU_MARKS = 16  # A node with more GPUs shows a count in place of a mark for each.
@@ -50,16 +55,27 @@ _GPU_MARKS = {
     "free": ("·", "dim"),
     "out": ("x", "red"),
 }
+_STATE_STYLES = {  # Every other state is a failure.
+    JobState.PENDING: "magenta",
+    JobState.RUNNING: "green",
+    JobState.SUSPENDED: "yellow",
+    JobState.REQUEUED: "yellow",
+    JobState.COMPLETED: "dim",
+    JobState.CANCELLED: "yellow",
+}
 
 Cells = dict[str, RenderableType]  # by the keys of a table's columns; a cell that is left out is blank
 
 
 @dataclass
 class TopTable:
+    name: str  # a key of TABLE_TITLES
     noun: str  # what its rows are, for "jobs 1-20 of 300"
     columns: dict[str, Column]
     rows: Sequence[Any]
-    make_cells: Callable[[Any, bool], Cells]  # takes a row, and whether that is the first on the screen
+    make_cells: Callable[[Any, Any], Cells]  # takes a row, and the one above it on the screen or None
+    key_of: Callable[[Any], Hashable]  # tells a row from the others, and stays the same from snapshot to snapshot
+    job_of: Callable[[Any], JobView | None]  # the job that a row is about, if there is just one
     legend: Text | None = None
 
     @property
@@ -70,8 +86,8 @@ class TopTable:
     def draw(self, start: int, count: int, width: int) -> Table:
         gap = 2 if width >= _WIDE_SCREEN else 1
         table = borderless_table(*(column.copy() for column in self.columns.values()), gap=gap)
-        for index, row in enumerate(self.rows[start : start + count]):
-            cells = self.make_cells(row, index == 0)
+        for above, row in pairwise([None, *self.rows[start : start + count]]):
+            cells = self.make_cells(row, above)
             table.add_row(*(cells.get(name, "") for name in self.columns))
         return table
 
@@ -102,8 +118,19 @@ def gpu_table(snapshot: ClusterSnapshot, width: int) -> TopTable:
         for gpu in node.gpus
         for holder_index in range(len(_all_holders(gpu)) or 1)
     ]
+    if snapshot.only_user:
+        rows = [row for row in rows if (view := _job_on_gpu(row)) and view.user == snapshot.only_user]
     user_width = min(10, max((len(user.name) for user in snapshot.users), default=0))
-    return TopTable("GPU rows", columns, rows, partial(_gpu_cells, user_width))
+    return TopTable("gpus", "GPU rows", columns, rows, partial(_gpu_cells, user_width), _gpu_row_key, _job_on_gpu)
+
+
+def _gpu_row_key(row: _GpuRow) -> Hashable:
+    return row.node.info.conf.name, row.gpu.device.index, row.holder_index
+
+
+def _job_on_gpu(row: _GpuRow) -> JobView | None:
+    holders = row.gpu.holders
+    return holders[row.holder_index].view if row.holder_index < len(holders) else None
 
 
 def _all_holders(gpu: GpuSnapshot) -> Sequence[tuple[JobView | None, float]]:
@@ -112,13 +139,13 @@ def _all_holders(gpu: GpuSnapshot) -> Sequence[tuple[JobView | None, float]]:
     return [*gpu.holders, (None, hidden)] if hidden > 0 else gpu.holders
 
 
-def _gpu_cells(user_width: int, row: _GpuRow, is_top_row: bool) -> Cells:
+def _gpu_cells(user_width: int, row: _GpuRow, above: _GpuRow | None) -> Cells:
     """A node's name and a GPU's figures are on the first of their rows, and again at the top of a scrolled screen."""
     node, gpu, holder_index = row
     cells: Cells = {}
-    if is_top_row or (gpu is node.gpus[0] and holder_index == 0):
+    if not above or above.node is not node:
         cells["node"] = safe_text(node.info.conf.name, "bold" if node.in_service else "red")
-    if is_top_row or holder_index == 0:
+    if not above or above.gpu is not gpu:
         cells |= _gpu_figure_cells(gpu)
     problem = _gpu_problem(gpu) or _node_problem(node)
     texts = []
@@ -184,10 +211,19 @@ def node_table(snapshot: ClusterSnapshot, nodes: list[NodeSnapshot], width: int)
         columns["memory"] = number_column("MEMORY")
     columns["jobs"] = text_column("JOBS", ratio=1)
     legend = join_texts(Text.assemble(mark, (f" {state}", "dim")) for state, mark in _GPU_MARKS.items())
-    return TopTable("node rows", columns, group_nodes_by_urgency(nodes), _node_cells, legend if has_gpus else None)
+    return TopTable(
+        "nodes",
+        "node rows",
+        columns,
+        group_nodes_by_urgency(nodes),
+        _node_cells,
+        key_of=lambda group: group[0].info.conf.name,
+        job_of=lambda group: group[0].jobs[0] if len(group[0].jobs) == 1 else None,
+        legend=legend if has_gpus else None,
+    )
 
 
-def _node_cells(group: list[NodeSnapshot], _: bool) -> Cells:
+def _node_cells(group: list[NodeSnapshot], _above: object) -> Cells:
     node = group[0]  # The others are like it.
     info = node.info
     hardware = info.conf.hardware
@@ -241,7 +277,7 @@ def _gpu_state(gpu: GpuSnapshot, node: NodeSnapshot) -> str:
     return "held" if gpu.held > 0.999 else "in part"
 
 
-def job_table(snapshot: ClusterSnapshot, jobs: list[JobView], width: int) -> TopTable:
+def job_table(snapshot: ClusterSnapshot, jobs: list[JobView], width: int, name: str = "jobs") -> TopTable:
     columns = {
         "job": text_column("JOB", 18),
         "user": text_column("USER", 10),
@@ -253,22 +289,49 @@ def job_table(snapshot: ClusterSnapshot, jobs: list[JobView], width: int) -> Top
     columns["cpus"] = number_column("CPUS")
     columns["time"] = number_column("TIME")
     columns["where"] = text_column("REASON OR NODES", ratio=1)
-    return TopTable("jobs", columns, jobs, _job_cells)
+    return TopTable(name, "jobs", columns, jobs, _job_cells, key_of=lambda view: view.job.id, job_of=lambda view: view)
 
 
-def _job_cells(view: JobView, _: bool) -> Cells:
+def _job_cells(view: JobView, _above: object) -> Cells:
     job = view.job
-    is_waiting = not job.holds_nodes
+    is_waiting = job.state is JobState.PENDING
     return {
         "job": safe_text(view.label, "cyan"),
         "user": safe_text(view.user),
         "name": safe_text(job.spec.name),
-        "state": JOB_STATE_CODES[job.shown_state],
+        "state": safe_text(JOB_STATE_CODES[job.shown_state], _state_style(job)),
         "gpus": _count_or_dash(gpu_count(view)),
         "cpus": str(view.cpu_count),
         "time": format_elapsed(view.context.now - job.submit_time if is_waiting else view.elapsed),
-        "where": safe_text(job.reason, "magenta") if is_waiting else safe_text(view.node_list),
+        "where": _job_whereabouts(view),
     }
+
+
+def job_summary(view: JobView) -> Text:
+    """One line that says which job this is, and how it stands."""
+    texts = _job_texts(view)
+    if not view.job.finished:
+        texts.append(safe_text(view.job.shown_state, _state_style(view.job)))
+    return join_texts([*texts, _job_whereabouts(view)])
+
+
+def _job_whereabouts(view: JobView) -> Text:
+    """Why it waits, where it runs, or how and when it ended."""
+    job = view.job
+    if job.state is JobState.PENDING:
+        return safe_text(job.reason, "magenta")
+    if not job.finished:
+        return safe_text(view.node_list)
+    outcome = job.state.value
+    if job.state is JobState.FAILED:
+        outcome += f", signal {job.exit.signal}" if job.exit.signal else f", exit {job.exit.code}"
+    when = f"{format_short_duration(view.context.now - job.end_time)} ago"
+    where = f" on {view.node_list}" if job.placement else ""
+    return join_texts([safe_text(outcome, _state_style(job)), safe_text(when + where, "dim")], gap=1)
+
+
+def _state_style(job: Job) -> str:
+    return _STATE_STYLES.get(job.state, "red")
 
 
 def user_table(snapshot: ClusterSnapshot, width: int) -> TopTable:
@@ -281,10 +344,11 @@ def user_table(snapshot: ClusterSnapshot, width: int) -> TopTable:
         "part": number_column("PART"),
         "bar": bar_column(min(20, width - 68)),
     }
-    return TopTable("users", columns, snapshot.users, partial(_user_cells, snapshot))
+    cells = partial(_user_cells, snapshot)
+    return TopTable("users", "users", columns, snapshot.users, cells, lambda user: user.name, job_of=lambda user: None)
 
 
-def _user_cells(snapshot: ClusterSnapshot, user: UserSnapshot, _: bool) -> Cells:
+def _user_cells(snapshot: ClusterSnapshot, user: UserSnapshot, _above: object) -> Cells:
     fraction = _fraction_of_cluster(snapshot, user)
     return {
         "user": safe_text(user.name),

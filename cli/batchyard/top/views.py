@@ -1,6 +1,6 @@
-"""Fits the tables of `top` onto the screen: all of them in the overview, or one that scrolls."""
+"""The views of `top`: which tables each has, how those share the lines, and the heading above them."""
 
-import time
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -14,8 +14,8 @@ from batchyard.cli.batchyard.insight.drawing import (
     join_texts,
     safe_text,
 )
-from batchyard.cli.batchyard.insight.top_snapshot import ClusterSnapshot, NodeSnapshot, gpu_count
-from batchyard.cli.batchyard.insight.top_tables import (
+from batchyard.cli.batchyard.top.snapshot import ClusterSnapshot, NodeSnapshot, gpu_count
+from batchyard.cli.batchyard.top.tables import (
     ALERT_STYLE,
     TopTable,
     gpu_table,
@@ -27,11 +27,13 @@ from batchyard.client.views.job_view import JobView
 from batchyard.conf.values import hostlist
 
 OVERVIEW = "overview"
+ENDED = "ended"
 # Each of the other views is one whole table. The key that shows a view is its first letter.
 _TABLE_VIEWS: dict[str, Callable[[ClusterSnapshot, int], TopTable]] = {
     "gpus": gpu_table,
     "nodes": lambda snapshot, width: node_table(snapshot, snapshot.nodes, width),
-    "jobs": lambda snapshot, width: job_table(snapshot, snapshot.waiting + snapshot.running, width),
+    "jobs": lambda snapshot, width: job_table(snapshot, [*snapshot.waiting, *snapshot.running, *snapshot.ended], width),
+    ENDED: lambda snapshot, width: job_table(snapshot, snapshot.ended, width, ENDED),
     "users": user_table,
 }
 VIEWS = (OVERVIEW, *_TABLE_VIEWS)
@@ -40,63 +42,43 @@ _MIN_ROWS = 3  # The overview has a row for each GPU only if that leaves each ot
 _PRINTED_HEIGHT = 120  # of an overview that has no screen to fit
 
 
-class _SizedTable(NamedTuple):
+class SizedTable(NamedTuple):
     table: TopTable
-    height: int  # the lines for its rows, and for the line that says how many more there are
+    height: int  # the lines for its rows
 
 
-class TopScreen:
-    def __init__(self, view: str) -> None:
-        self.view = view
-        self.offset = 0  # the first row shown. Drawing brings it back into range.
-        self.page_size = 1  # how many rows were last shown
-        self.shown_waiting_jobs: list[int] = []  # the ids of the waiting jobs that were last shown
-
-    def draw(self, snapshot: ClusterSnapshot, width: int, height: int | None = None, warning: str = "") -> Group:
-        """With a height it fills exactly that many lines. Without one it is to be printed, and has no line of keys."""
-        parts = list(_heading_lines(snapshot, warning))
-        lines_used = len(parts)
-        available = (height - 1 if height else _PRINTED_HEIGHT) - lines_used
-        if self.view == OVERVIEW:
-            self.offset = 0
-            tables = _overview_tables(snapshot, width, available)
-        else:
-            table = _TABLE_VIEWS[self.view](snapshot, width)
-            table_height = max(1, available - table.extra_lines) if height else len(table.rows)
-            tables = [_SizedTable(table, table_height)]
-        self.shown_waiting_jobs = []
-        for table, table_height in tables:
-            parts += self._draw_table(table, table_height, width)
-            lines_used += table.extra_lines + min(table_height, len(table.rows))
-        if height:
-            parts += [""] * (height - 1 - lines_used)
-            parts.append(self._key_line(snapshot))
-        return Group(*parts)
-
-    def _draw_table(self, table: TopTable, height: int, width: int) -> Iterator[RenderableType]:
-        shows_range = len(table.rows) > height > 1
-        count = height - 1 if shows_range else height
-        self.page_size = count
-        self.offset = max(0, min(self.offset, len(table.rows) - count))
-        rows = table.rows[self.offset : self.offset + count]
-        self.shown_waiting_jobs += [row.job.id for row in rows if isinstance(row, JobView) and not row.job.holds_nodes]
-        yield ""
-        yield table.draw(self.offset, count, width) if rows else safe_text("nothing to show", "dim")
-        if shows_range:
-            yield safe_text(f"{table.noun} {self.offset + 1:,}-{self.offset + count:,} of {len(table.rows):,}", "dim")
-        if table.legend and rows:
-            yield table.legend
-
-    def _key_line(self, snapshot: ClusterSnapshot) -> Text:
-        texts = [safe_text(time.strftime("%H:%M:%S", time.localtime(snapshot.context.now)))]
-        for name in (*VIEWS, "quit"):
-            style = "reverse" if name == self.view else "dim"
-            texts.append(Text.assemble((name[0], "bold"), " ", (name, style)))
-        texts.append(safe_text("" if self.view == OVERVIEW else "arrows scroll", "dim"))
-        return join_texts(texts)
+def fit_view(snapshot: ClusterSnapshot, view: str, width: int, available: int) -> list[SizedTable]:
+    """The view's tables, within that many lines."""
+    if view == OVERVIEW:
+        return _overview_tables(snapshot, width, available)
+    table = _TABLE_VIEWS[view](snapshot, width)
+    return [SizedTable(table, max(1, available - table.extra_lines))]
 
 
-def _heading_lines(snapshot: ClusterSnapshot, warning: str) -> Iterator[RenderableType]:
+def printed_view(snapshot: ClusterSnapshot, view: str, width: int, user: str | None = None) -> Group:
+    """An overview is cut to a length that can be read, and any other view is printed whole."""
+    parts = list(heading_lines(snapshot))
+    available = _PRINTED_HEIGHT - len(parts) if view == OVERVIEW else sys.maxsize
+    for table, height in fit_view(snapshot.of_user(user), view, width, available):
+        parts += _printed_table(table, height, width)
+    return Group(*parts)
+
+
+def _printed_table(table: TopTable, height: int, width: int) -> Iterator[RenderableType]:
+    yield ""
+    if not table.rows:
+        yield safe_text("nothing to show", "dim")
+        return
+    if len(table.rows) > height > 1:
+        yield table.draw(0, height - 1, width)
+        yield safe_text(f"{table.noun} 1-{height - 1:,} of {len(table.rows):,}", "dim")
+    else:
+        yield table.draw(0, height, width)
+    if table.legend:
+        yield table.legend
+
+
+def heading_lines(snapshot: ClusterSnapshot, warning: str = "") -> Iterator[RenderableType]:
     yield join_texts(_totals_texts(snapshot))
     yield join_texts(_status_texts(snapshot, warning))
     if nodes := snapshot.powered_down:
@@ -105,6 +87,10 @@ def _heading_lines(snapshot: ClusterSnapshot, warning: str) -> Iterator[Renderab
         if gpus:
             text += f" with {count_with_noun(len(gpus), 'GPU')}"
         yield safe_text(f"{text} powered down: {hostlist.compress([info.conf.name for info in nodes])}", "dim")
+
+
+def warning_text(warning: str) -> Text:
+    return safe_text(f"! {warning}", "bold white on red")
 
 
 def _held_of_capacity(noun: str, held: float, capacity: float) -> Text:
@@ -123,7 +109,7 @@ def _totals_texts(snapshot: ClusterSnapshot) -> Iterator[Text]:
 
 def _status_texts(snapshot: ClusterSnapshot, warning: str) -> Iterator[Text]:
     if warning:
-        yield safe_text(f"! {warning}", "bold white on red")
+        yield warning_text(warning)
     if snapshot.idle_gpus:
         yield safe_text(f"! {count_with_noun(len(snapshot.idle_gpus), 'GPU')} held but idle", ALERT_STYLE)
     if snapshot.nodes:
@@ -134,7 +120,7 @@ def _status_texts(snapshot: ClusterSnapshot, warning: str) -> Iterator[Text]:
         yield safe_text("no nodes to show")
 
 
-def _overview_tables(snapshot: ClusterSnapshot, width: int, available: int) -> list[_SizedTable]:
+def _overview_tables(snapshot: ClusterSnapshot, width: int, available: int) -> list[SizedTable]:
     """A row for each GPU if all of them fit, and otherwise a row for each node."""
     total_gpus = sum(len(node.gpus) for node in snapshot.nodes)
     if 0 < total_gpus < available:
@@ -145,7 +131,7 @@ def _overview_tables(snapshot: ClusterSnapshot, width: int, available: int) -> l
         others = _node_job_and_user_tables(snapshot, other_nodes, other_jobs, width)
         remaining = available - gpus.extra_lines - len(gpus.rows)
         if remaining >= sum(table.extra_lines + min(len(table.rows), _MIN_ROWS) for table in others):
-            return [_SizedTable(gpus, len(gpus.rows)), *_share_lines(others, remaining)]
+            return [SizedTable(gpus, len(gpus.rows)), *_share_lines(others, remaining)]
     return _share_lines(_node_job_and_user_tables(snapshot, snapshot.nodes, snapshot.running, width), available)
 
 
@@ -154,13 +140,13 @@ def _node_job_and_user_tables(
 ) -> list[TopTable]:
     tables = (
         node_table(snapshot, nodes, width),
-        job_table(snapshot, snapshot.waiting + running, width),
+        job_table(snapshot, [*snapshot.waiting, *running, *snapshot.ended], width),
         user_table(snapshot, width),
     )
     return [table for table in tables if table.rows]
 
 
-def _share_lines(tables: list[TopTable], available: int) -> list[_SizedTable]:
+def _share_lines(tables: list[TopTable], available: int) -> list[SizedTable]:
     """Divides the lines among the tables.
 
     Tables are dropped from the end until each can have one row. The remaining lines are dealt out in rounds, in which
@@ -176,4 +162,4 @@ def _share_lines(tables: list[TopTable], available: int) -> list[_SizedTable]:
             if spare > 0 and heights[index] < len(tables[index].rows):
                 heights[index] += 1
                 spare -= 1
-    return [_SizedTable(table, height) for table, height in zip(tables, heights, strict=True)]
+    return [SizedTable(table, height) for table, height in zip(tables, heights, strict=True)]

@@ -1,7 +1,9 @@
 """What `top` shows, worked out from the jobs and nodes of one moment."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -68,10 +70,12 @@ class _JobOnNode(Struct, gc=False):
 class ClusterSnapshot:
     def __init__(self, context: ViewContext, jobs: Iterable[Job], nodes: Iterable[NodeInfo], idle_after: float) -> None:
         self.context = context
+        self.only_user: str | None = None
         self._idle_after = idle_after
 
         self.running: list[JobView] = []  # all that hold nodes, by id
         self.waiting: list[JobView] = []  # by priority, with the held ones last
+        self.ended: list[JobView] = []  # the latest first
         self._add_jobs(jobs)
 
         self.nodes: list[NodeSnapshot] = []
@@ -92,13 +96,37 @@ class ClusterSnapshot:
         nodes_have_gpus = any(node.gpus for node in self.nodes)
         self.has_gpus = nodes_have_gpus or any(user.gpus or user.wanted_gpus for user in self.users)
 
+    @property
+    def user_names(self) -> list[str]:
+        """Also of the users who have only jobs that have ended."""
+        return list(dict.fromkeys([*(user.name for user in self.users), *(view.user for view in self.ended)]))
+
+    def find_job(self, job_id: int) -> JobView | None:
+        return next((view for view in chain(self.ended, self.running, self.waiting) if view.job.id == job_id), None)
+
+    def of_user(self, name: str | None) -> "ClusterSnapshot":
+        """With only this user's jobs, and the nodes that they run on. The totals stay those of the whole cluster."""
+        if name is None:
+            return self
+        narrowed = copy.copy(self)
+        narrowed.running = [view for view in self.running if view.user == name]
+        narrowed.waiting = [view for view in self.waiting if view.user == name]
+        narrowed.ended = [view for view in self.ended if view.user == name]
+        narrowed.nodes = [node for node in self.nodes if any(view.user == name for view in node.jobs)]
+        narrowed.users = [user for user in self.users if user.name == name]
+        narrowed.only_user = name
+        return narrowed
+
     def _add_jobs(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             view = JobView.of(job, self.context)
             if job.holds_nodes:
                 self.running.append(view)
+            elif job.finished:
+                self.ended.append(view)
             else:
                 self.waiting.append(view)
+        self.ended.sort(key=lambda view: view.job.end_time, reverse=True)
         self.running.sort(key=lambda view: view.id_order)
         self.waiting.sort(key=lambda view: (not view.job.held, view.job.priority_key), reverse=True)
 
