@@ -19,12 +19,17 @@ _OPTION_WITH_URL = re.compile(r"(--notify[= ]+)\S+")
 _HIDDEN = "(hidden)"
 
 
+def parse_url(text: str) -> tuple[str]:
+    """A tuple, since the option may be repeated. A URL may have commas, and so is never split."""
+    if not text.isprintable():
+        raise ValueError("a URL has only printable characters")
+    return (text,)
+
+
 def pack_targets(urls: Sequence[str], environ: Mapping[str, str]) -> bytes:
     """The `notify` blob of a payload."""
     if len(urls) > MAX_URLS:
         raise Failure(f"--notify takes at most {MAX_URLS} URLs")
-    if not all(url.isprintable() for url in urls):
-        raise Failure("Invalid --notify specification: a URL has only printable characters")
     _check_urls(tuple(urls))
     variables = {
         name: value for name, value in environ.items() if name.lower() in _NETWORK_VARIABLES and value.isprintable()
