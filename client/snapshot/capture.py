@@ -41,12 +41,11 @@ class _KnownDigests(Record, frozen=True):
 
 def capture(git: Git, work_tree: bytes, store: Store) -> Snapshot:
     """Raises Failure for a work tree that is too large."""
-    with store.locked():
+    with store.locked():  # which also keeps jobs from returning files while they are being listed
         _forget_deleted_outputs(store, work_tree)
-    commit = git.head(work_tree)
-    selected = select_files(git, work_tree, store)
-    _check_size(selected)
-    with store.locked():
+        commit = git.head(work_tree)
+        selected = select_files(git, work_tree, store)
+        _check_size(selected)
         files = _store_files(store, work_tree, selected)
         contents = [(file.path, file.digest, file.link_target, file.is_executable) for file in files]
         name = digest(encode((work_tree, commit, contents)), _NAME_BYTES).hex().encode()

@@ -14,7 +14,7 @@ from batchyard.client.snapshot.frozen_copy import FrozenCopy
 from batchyard.client.snapshot.git import Git
 from batchyard.client.snapshot.job_files import FileReturn, show_new_entries
 from batchyard.client.snapshot.store import Store, try_exclusive_lock
-from batchyard.sched.model.snapshot import Snapshot
+from batchyard.sched.model.snapshot import Snapshot, live_path
 
 IDLE_SECONDS = 3 * 86400  # after which a copy is removed
 
@@ -36,7 +36,7 @@ def enter(snapshot: Snapshot, manifest_fd: int, work_dir: bytes, git: Git) -> No
         copy.mark_used()
     else:
         ensure_copy(copy, git)
-    copy.mirror_work_dir(work_dir)
+    copy.mirror_work_dir(live_path(work_dir))
     copy.update_links(git)
 
 

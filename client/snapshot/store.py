@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from batchyard.client.errors import Failure
+from batchyard.client.snapshot.git import Git
 from batchyard.client.transport.codec import MalformedMessage, decoder, encode
 from batchyard.conf.digest import digest
 from batchyard.conf.records import Record
@@ -28,6 +29,7 @@ R = TypeVar("R", bound=Record)
 
 MIRROR_DIRECTORY = b"files"  # in copies/NAME/; it stands for `mirrored_top` of the work tree
 
+_EXCLUDE_LINE = b"/.batchyard-*/"
 _LOCK_TIMEOUT = 120  # seconds
 _LOCK_POLL_INTERVAL = 0.01  # seconds
 
@@ -65,7 +67,7 @@ class Store:
         self.directory = directory
 
     @classmethod
-    def create(cls, work_tree: bytes) -> "Store":
+    def create(cls, work_tree: bytes, git: Git) -> "Store":
         """The store of this process's user, which is made if there is none.
 
         Inside .git it is safe from `git clean`, and from tools that search the work tree. The git directory of a linked
@@ -80,14 +82,24 @@ class Store:
         status = os.lstat(store.directory)
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
             raise Failure(f"--snapshot: {os.fsdecode(store.directory)} is not a directory of yours")
-        if not os.path.exists(store.path(b".gitignore")):
-            # With HEAD, objects and refs, `git clean -fdx` takes the store for a repository, and leaves it alone.
-            for name in (b"blobs", b"manifests", b"copies", b".git/objects", b".git/refs"):
-                os.makedirs(store.path(name), exist_ok=True)
+        if not os.path.exists(store.path(b"copies")):
             with store.locked():
-                store.write(b".git/HEAD", b"ref: refs/heads/none\n")
-                store.write(b".gitignore", b"*\n")
+                if not is_ordinary:
+                    store._hide_from_git(git.common_directory(work_tree))
+                for name in (b"blobs", b"manifests", b"copies"):
+                    os.makedirs(store.path(name), exist_ok=True)
         return store
+
+    def _hide_from_git(self, git_directory: bytes) -> None:
+        """With HEAD, objects and refs, the store looks like a repository, which `git clean -fdx` leaves alone."""
+        os.makedirs(os.path.join(git_directory, b"info"), exist_ok=True)
+        with open(os.path.join(git_directory, b"info/exclude"), "a+b") as excluded:
+            excluded.seek(0)
+            if _EXCLUDE_LINE not in excluded.read().splitlines():
+                excluded.write(b"\n" + _EXCLUDE_LINE + b"\n")
+        for name in (b".git/objects", b".git/refs"):
+            os.makedirs(self.path(name), exist_ok=True)
+        self.write(b".git/HEAD", b"ref: refs/heads/none\n")
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> "Store":

@@ -60,17 +60,18 @@ class SnapshotTaker:
 
     def freeze(self, job: BatchJob) -> BatchJob:
         """For a job that `needs_snapshot`."""
+        spec = replace(job.spec, work_dir=live_path(job.spec.work_dir))
         with _as_failure():
-            work_dir = os.path.realpath(job.spec.work_dir)
-            copy = _enclosing_copy(work_dir)
-            if copy:
+            if copy := self._inherited_copy(job.spec.work_dir):
                 show_new_entries(copy)  # the submitting job may have just made the directory
+            elif "snapshot" in job.values:
+                copy = self._copy_for(spec)
             else:
-                copy = self._copy_for(job.spec, work_dir)
+                return job._replace(spec=spec)
         if not job.values.get("quiet"):
             self._warn_of_live_paths(job.script, copy)
         return job._replace(
-            spec=replace(job.spec, snapshot=copy.snapshot, work_dir=live_path(job.spec.work_dir)),
+            spec=replace(spec, snapshot=copy.snapshot),
             arguments=[_adapt_argument(argument, copy) for argument in job.arguments],
             adapt_variables=partial(_adapt_variables, copy=copy),
         )
@@ -78,7 +79,7 @@ class SnapshotTaker:
     def retake(self, spec: JobSpec, arguments: list[str], variables: Variables) -> RetakenJob:
         """Give a job that is to run again a snapshot of its work tree as that is now, in place of any that it had."""
         with _as_failure():
-            work_dir = os.path.realpath(spec.work_dir)
+            work_dir = _real_live_path(spec.work_dir)
             work_tree = self._work_tree_of(spec.snapshot.work_tree if spec.snapshot else work_dir)
             copy = self._capture(spec, work_dir, work_tree)
         return RetakenJob(
@@ -87,10 +88,21 @@ class SnapshotTaker:
             variables=_adapt_variables(variables, copy),
         )
 
-    def _copy_for(self, spec: JobSpec, work_dir: bytes) -> FrozenCopy:
+    def _inherited_copy(self, directory: bytes) -> FrozenCopy | None:
+        """The copy that the directory is in; but not for a user who has only followed a link to a job's output."""
+        match = COPY_PATH.match(directory)
+        if not match:
+            return None
+        store = Store(match["store"])
+        copy = FrozenCopy(store.snapshot(match["name"], store.read_manifest(match["name"])))
+        is_among_frozen_files = copy.relative(live_path(directory)) in copy.frozen_directories
+        return copy if is_among_frozen_files or "SLURM_JOB_ID" in self._context.environ else None
+
+    def _copy_for(self, spec: JobSpec) -> FrozenCopy:
         """Of the work tree that the job runs in, or else of the one that it is submitted from."""
-        submit_dir = os.path.realpath(os.fsencode(self._context.absolute_path(".")))
-        enclosing = _enclosing_copy(submit_dir)
+        work_dir = _real_live_path(spec.work_dir)
+        submit_dir = os.fsencode(self._context.absolute_path("."))
+        enclosing = self._inherited_copy(submit_dir)
         if enclosing and is_within(work_dir, enclosing.snapshot.work_tree):
             return enclosing
         try:
@@ -98,11 +110,11 @@ class SnapshotTaker:
         except NoWorkTree:
             if enclosing:
                 return enclosing
-            work_tree = self._work_tree_of(submit_dir)
+            work_tree = self._work_tree_of(_real_live_path(submit_dir))
         return self._capture(spec, work_dir, work_tree)
 
     def _capture(self, spec: JobSpec, work_dir: bytes, work_tree: bytes) -> FrozenCopy:
-        store = Store.create(work_tree)
+        store = Store.create(work_tree, self._git)
         store.add_log_patterns(set(_log_patterns(spec, work_dir, work_tree)))
         if work_tree not in self._copies:
             copy = FrozenCopy(capture(self._git, work_tree, store))
@@ -112,7 +124,8 @@ class SnapshotTaker:
         return self._copies[work_tree]
 
     def _work_tree_of(self, directory: bytes) -> bytes:
-        while not os.path.isdir(directory):  # an earlier job may be going to make it
+        # An earlier job may be going to make the directory, or may have it in its copy.
+        while not os.path.isdir(directory) or os.path.realpath(directory) != directory:
             directory = os.path.dirname(directory)
         if directory not in self._work_trees:
             self._work_trees[directory] = self._git.work_tree_of(directory)
@@ -154,12 +167,9 @@ def _as_failure() -> Iterator[None]:
         raise Failure(f"--snapshot: {subject}{error.strerror}") from None
 
 
-def _enclosing_copy(directory: bytes) -> FrozenCopy | None:
-    match = COPY_PATH.match(directory)
-    if not match:
-        return None
-    store = Store(match["store"])
-    return FrozenCopy(store.snapshot(match["name"], store.read_manifest(match["name"])))
+def _real_live_path(path: bytes) -> bytes:
+    """Resolving a live path may lead into a copy, if a running job has made the directory."""
+    return live_path(os.path.realpath(live_path(path)))
 
 
 # From live paths to frozen ones
@@ -184,7 +194,7 @@ def _adapt_variables(variables: Variables, copy: FrozenCopy) -> Variables:
         if name not in _LIVE_VARIABLES:
             adapted[name] = _PATH_IN_VARIABLE.sub(lambda match: _frozen_path(match[0], copy), value)
     if submit_dir := variables.get("SLURM_SUBMIT_DIR"):  # scripts go there, so it is turned even if it is ignored
-        real_path = os.path.realpath(live_path(os.fsencode(submit_dir)))
+        real_path = _real_live_path(os.fsencode(submit_dir))
         if is_within(real_path, copy.snapshot.work_tree):
             adapted["SLURM_SUBMIT_DIR"] = os.fsdecode(copy.snapshot.path_in_copy(real_path))
     python_path = adapted["PYTHONPATH"].split(":") if adapted.get("PYTHONPATH") else []

@@ -25,8 +25,9 @@ class Snapshot(Record, frozen=True):
 
     def path_in_copy(self, path: bytes) -> bytes:
         """The copy's counterpart of a real path in the work tree or just above it. Any other path stays as it is."""
+        path = live_path(path)  # it is in a copy already if a running job has made the directory
         is_above = is_within(self.work_tree, path) and is_within(path, mirrored_top(self.work_tree))
-        if not (is_above or is_within(path, self.work_tree)) or is_within(path, self.directory):
+        if not (is_above or is_within(path, self.work_tree)):
             return path
         return posixpath.normpath(posixpath.join(self.directory, posixpath.relpath(path, self.work_tree)))
 
