@@ -20,6 +20,7 @@ PROGRAMS = {
     "scancel": "batchyard.cli.scancel",
     "scontrol": "batchyard.cli.scontrol.main",
     "sdiag": "batchyard.cli.sdiag",
+    "seff": "batchyard.cli.seff",
     "sinfo": "batchyard.cli.sinfo",
     "sprio": "batchyard.cli.sprio",
     "squeue": "batchyard.cli.squeue",

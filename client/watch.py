@@ -7,16 +7,22 @@ is unfinished. The RPCs are in sched/model/feed.py.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
+from itertools import chain
 
 from batchyard.client.rpc_client import RpcClient, Subscription
 from batchyard.client.transport.loop import Callback, EventLoop, do_nothing
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.values import ranges
 from batchyard.sched.model.calls import ListJobHistory
+from batchyard.sched.model.explanations import Explain, Explanation
 from batchyard.sched.model.feed import MAX_NAMED_JOBS, JobChanges, ReadJobChanges, WatchCluster, WatchUpdate
 from batchyard.sched.model.job import Job, JobRef, JobState
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.replies import BAD_JOB, AnyAnswer, Done, JobsReply, NodesReply, Refusal, Refused
+
+_FIRST_PROBE_INTERVAL = 0.25  # seconds
+_MAX_PROBE_INTERVAL = 5
 
 # A job's id and None, or an array's id and a task's. It is a bare tuple because an array may have millions of tasks.
 JobKey = tuple[int, int | None]
@@ -99,6 +105,8 @@ class JobWatch:
     """Keeps the named jobs up to date, task by task.
 
     `on_change` gets the keys of those whose state or run is new. A refusal is raised from the loop.
+
+    A waiter runs the loop until `is_over`. If jobs are unfinished then, they are all in `never_starting`.
     """
 
     def __init__(
@@ -117,13 +125,28 @@ class JobWatch:
         self._on_change = on_change
         self._watched_ids = {job_id for job_id, _ in self.unfinished}
         self._subscribe(cursor)
+        self._probe = _NeverStartsProbe(client, loop, self._unfinished_if_all_pending)
 
     @property
     def connected(self) -> bool:
         return self._subscription.connected
 
+    @property
+    def never_starting(self) -> dict[JobKey, Job]:
+        """Empty until no other job is unfinished. These records have the reasons, which those of `jobs` may lack."""
+        return self._probe.verdict
+
+    @property
+    def is_over(self) -> bool:
+        """Whether every job has finished, or can never start."""
+        return not self.unfinished or bool(self.never_starting)
+
     def close(self) -> None:
         self._subscription.close()
+        self._probe.close()
+
+    def _unfinished_if_all_pending(self) -> set[JobKey]:
+        return self.unfinished if self.states[JobState.PENDING] == len(self.unfinished) else set()
 
     def _subscribe(self, cursor: int) -> None:
         """If the jobs are too many to name, it asks for the changes of all jobs."""
@@ -138,6 +161,7 @@ class JobWatch:
         self._subscribe(answer.last)
         changed = self._apply(change.job for change in answer.changes)
         if changed:
+            self._probe.restart()
             self._on_change(changed)
 
     def _apply(self, jobs: Iterable[Job]) -> list[JobKey]:
@@ -165,6 +189,65 @@ def _supersedes(new: Job, old: Job) -> bool:
     if new.run != old.run:
         return new.run > old.run
     return new.shown_state != old.shown_state
+
+
+class _NeverStartsProbe:
+    """Asks the controller, at growing intervals, whether none of some pending jobs can ever start.
+
+    The change feed does not tell, since such a job's state stays PENDING. A round asks about one record after another,
+    and ends at the first that may start. The next round begins with that one, so most rounds are one RPC.
+    """
+
+    def __init__(self, client: RpcClient, loop: EventLoop, pending_jobs: Callable[[], set[JobKey]]) -> None:
+        self.verdict: dict[JobKey, Job] = {}  # all of the jobs, or none
+        self._client = client
+        self._loop = loop
+        self._pending_jobs = pending_jobs
+        self._may_start: JobKey | None = None  # the job that ended the last round
+        self._unasked: Iterator[JobKey] = iter(())  # in this round
+        self._found: dict[JobKey, Job] = {}  # in this round
+        self._subscription: Subscription | None = None
+        self._interval = _FIRST_PROBE_INTERVAL
+        self._timer = loop.after(self._interval, self._begin_round)
+
+    def restart(self) -> None:
+        """The jobs have changed."""
+        self.close()
+        self.verdict = {}
+        self._interval = _FIRST_PROBE_INTERVAL
+        self._timer = self._loop.after(self._interval, self._begin_round)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._subscription:
+            self._subscription.close()
+
+    def _begin_round(self) -> None:
+        pending = self._pending_jobs()
+        first = [self._may_start] if self._may_start and self._may_start in pending else []
+        self._unasked = chain(first, pending)  # A change of the set restarts the probe.
+        self._found = {}
+        self._ask_next()
+
+    def _ask_next(self) -> None:
+        key = next((key for key in self._unasked if key not in self._found), None)
+        if not key:
+            pending = self._pending_jobs()
+            self.verdict = {key: job for key, job in self._found.items() if key in pending}
+            return
+        job_id, task = key
+        rpc = Explain(JobRef(job_id, () if task is None else ((task, task, 1),)), verdict_only=True)
+        self._subscription = Subscription(self._client, self._loop, rpc, partial(self._receive, key))
+
+    def _receive(self, key: JobKey, answer: AnyAnswer) -> None:
+        self.close()
+        if isinstance(answer, Explanation) and answer.never_starts:
+            self._found.update(dict.fromkeys((*job_keys(answer.job), key), answer.job))
+            self._ask_next()
+        else:
+            self._may_start = key
+            self._interval = min(2 * self._interval, _MAX_PROBE_INTERVAL)
+            self._timer = self._loop.after(self._interval, self._begin_round)
 
 
 class ClusterMirror:

@@ -52,6 +52,5 @@ def _last_job(rpc: RpcClient, uid: int) -> JobRef:
 
 
 def _find_last_job(rpc: RpcClient, uid: int, name: str = "") -> JobRef | None:
-    jobs = rpc.list_jobs(ListJobHistory(uids=(uid,), steps=False)).jobs
-    ids = [job.array_id or job.id for job in jobs if name in ("", job.spec.name)]
-    return JobRef(max(ids)) if ids else None
+    jobs = rpc.list_jobs(ListJobHistory(uids=(uid,), steps=False, only_last=True, name=name)).jobs
+    return JobRef(jobs[0].id) if jobs else None

@@ -12,14 +12,19 @@ import time
 from collections.abc import Callable
 from typing import BinaryIO
 
-from batchyard.sched.model.filenames import DEV_NULL, batch_path, differs_by_node_or_task, expand
+from msgspec.structs import replace
+
+from batchyard.conf.values import ranges
+from batchyard.sched.model.filenames import DEV_NULL, RUN_HEADER, batch_path, differs_by_node_or_task, expand
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.step import BATCH_STEP, Step
+
+BINARY_DATA = "(binary data)"  # stands for a line of it
 
 _CHUNK_SIZE = 256 << 10
 _TAIL_BYTES = 64 << 10  # how much of a file's end is read to find its last lines
 _MAX_LINE_LENGTH = 500
-_COLOUR_CODE = re.compile(rb"\x1b\[[0-9;]*[mK]")
+_TERMINAL_CODE = re.compile(rb"\x1b\[[0-9;]*[mKA]")  # colours, and the moves of nested progress bars
 _COMPARED_BYTES = 256  # how much of what was last copied is kept, to notice that the file was rewritten
 _MTIME_LAG = 0.01  # seconds by which a file's modification time may lag behind the clock
 _LAUNCH_TIME = 1  # seconds within which a run opens its output file
@@ -58,18 +63,44 @@ def after_last_carriage_return(line: bytes) -> bytes:
     return last_state
 
 
+def is_shared_by_tasks(job: Job, path: bytes) -> bool:
+    """Whether the other tasks of the job's array write to this file of its script too."""
+    if not job.array_id or job.task_id is None or ranges.count(job.spec.array) == 1:
+        return False
+    other_task = replace(job, id=job.id + 1, task_id=job.task_id + 1)
+    return path in (batch_path(other_task, job.spec.stdout), batch_path(other_task, job.spec.stderr))
+
+
 def read_last_lines(path: bytes, count: int) -> list[str]:
-    """The lines are as a terminal would leave them, but without colours. Raises OSError."""
+    """As `read_tail`, for a number of lines."""
+    return read_tail(path, _TAIL_BYTES)[-count:]
+
+
+def read_tail(path: bytes, size: int) -> list[str]:
+    """The lines in the file's last `size` bytes that its job's latest run wrote. Raises OSError.
+
+    They are as a terminal would leave them, but without colours, and cut short if they are very long.
+    """
     with _open_plain_file(path) as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
-        data = _COLOUR_CODE.sub(b"", file.read(_TAIL_BYTES)).rstrip()
+        file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+        data = file.read(size)
+    headers = list(RUN_HEADER.finditer(data))
+    if headers:
+        data = data[headers[-1].end() :].removeprefix(b"\n")
+    data = _TERMINAL_CODE.sub(b"", data).rstrip()
     if not data:
         return []
-    texts = []
-    for line in data.split(b"\n")[-count:]:
-        text = after_last_carriage_return(line).decode(errors="replace").expandtabs()
-        texts.append(text if len(text) <= _MAX_LINE_LENGTH else f"{text[:_MAX_LINE_LENGTH]}...")
-    return texts
+    lines = data.split(b"\n")
+    if b"\r" in data:
+        lines = [after_last_carriage_return(line) for line in lines]
+    texts = b"\n".join(lines).decode(errors="replace").expandtabs().split("\n")
+    return list(map(_fit_for_reading, texts))
+
+
+def _fit_for_reading(text: str) -> str:
+    if "\ufffd" in text and 5 * text.count("\ufffd") > len(text):  # Text in another encoding has fewer.
+        return BINARY_DATA
+    return text if len(text) <= _MAX_LINE_LENGTH else f"{text[:_MAX_LINE_LENGTH]}..."
 
 
 def _open_plain_file(path: bytes) -> BinaryIO:

@@ -13,10 +13,11 @@ from batchyard.sched.model.job import Exit, Job, JobState
 
 PASTE = "paste"  # the label of a command line to copy
 STDERR = "stderr"  # the label of the lines that quote it
+LOG = "log"  # the label of a path
 
 _LABEL_WIDTH = 13
 _NO_BREAK_SPACE = "\0"  # stands for a blank in a time, at which no line is wrapped
-_UNWRAPPED_LABELS = (PASTE, STDERR)
+_UNWRAPPED_LABELS = (PASTE, STDERR, LOG)
 
 
 class FailureGroup(Record, frozen=True):
@@ -24,9 +25,10 @@ class FailureGroup(Record, frozen=True):
 
     cause: str  # the error in their logs, with N for the numbers that vary; or else what their state and exit mean
     state: JobState
-    exit: Exit
+    exit: Exit  # of the first task; in the state FAILED, all have the same
     tasks: tuple[int, ...]  # in order
     nodes: tuple[str, ...]  # on which they ran
+    log: str = ""  # the path of the first task's log; empty if it has none, or logs were not read
 
 
 class Report(Record, frozen=True):
@@ -35,7 +37,7 @@ class Report(Record, frozen=True):
     job: Job  # of an array, one of its tasks
     headline: str
     lines: tuple[Line, ...]
-    failures: tuple[FailureGroup, ...] = ()  # the largest group first
+    failures: tuple[FailureGroup, ...] = ()  # the largest group first, and the cancelled tasks last
 
 
 class Row(NamedTuple):

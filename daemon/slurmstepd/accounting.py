@@ -4,7 +4,7 @@ import contextlib
 import os
 import resource
 import time
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from batchyard.daemon.slurmstepd import process_tree
@@ -15,7 +15,14 @@ from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import step_label
 from batchyard.sched.model.telemetry import GpuLoad, GpuReading, GpuReadings
-from batchyard.sched.model.usage import Usage, merge_usage, task_usage
+from batchyard.sched.model.usage import (
+    MAX_NODES_FOR_EACH_GPU,
+    GpuQuantity,
+    Usage,
+    gpu_usage_key,
+    merge_usage,
+    task_usage,
+)
 
 _NO_READING = GpuReading(GpuLoad())
 _BLOCK_SIZE = 512  # bytes, of the blocks that getrusage counts
@@ -66,8 +73,41 @@ class ProcessUsage:
         return total
 
 
+class _GpuMeter:
+    """The busy time and the peak memory of one GPU, or of this step's part of it."""
+
+    def __init__(self, start: float) -> None:
+        self._busy: int | None = None  # percent at the last reading; None until one has told
+        self._busy_seconds = 0.0  # up to `_counted_until`
+        self._counted_until = start
+        self.peak_memory: int | None = None
+
+    def record(self, load: GpuLoad) -> None:
+        if load.memory is not None:
+            self.peak_memory = max(load.memory, self.peak_memory or 0)
+        if load.busy is None:
+            return
+        # The first reading also stands for the time before it.
+        self._busy_seconds += self._uncounted_seconds(load.busy if self._busy is None else self._busy)
+        self._busy = load.busy
+        self._counted_until = time.monotonic()
+
+    def skip(self) -> None:
+        """Another step counts the time up to now."""
+        self._counted_until = time.monotonic()
+
+    @property
+    def busy_milliseconds(self) -> int | None:
+        if self._busy is None:
+            return None
+        return round(1000 * (self._busy_seconds + self._uncounted_seconds(self._busy)))
+
+    def _uncounted_seconds(self, busy: int) -> float:
+        return busy / 100 * (time.monotonic() - self._counted_until)
+
+
 class GpuUsage:
-    """The tasks' peaks of GPU load and memory, and the step's GPU time, from the readings that slurmd passes on.
+    """The tasks' peaks of GPU load and memory, and each GPU's time and memory, from slurmd's readings.
 
     GPU time is the integral of the load, and a reading is taken to hold until the next. Of a fraction of a GPU, only
     the step's own processes count. A GPU that is all the job's counts whoever keeps it busy, since a container's
@@ -77,9 +117,9 @@ class GpuUsage:
     def __init__(self, local: LocalStep) -> None:
         self._local = local
         self._peaks = _TaskPeaks()
-        self._busy: int | None = None  # percent of one GPU at the last reading; None until one has told
-        self._busy_seconds = 0.0  # the GPU time up to `_counted_until`
-        self._counted_until = time.monotonic()
+        self._job_gpus = self._held_gpus(local.job_allocation.resources)
+        self._meters = {position: _GpuMeter(time.monotonic()) for position in self._job_gpus}
+        self._counted_gpus: set[int] = set()  # the positions of those whose time this step has counted
 
     def record(self, readings: GpuReadings, running: Mapping[int, Task]) -> None:
         """`running` has the step's tasks, by pid."""
@@ -96,10 +136,24 @@ class GpuUsage:
         total = Usage()
         for rank, peaks in self._peaks.by_rank.items():
             total = merge_usage(total, task_usage(node, rank, peaks))
-        if self._busy is not None:
-            milliseconds = round(1000 * (self._busy_seconds + self._uncounted_seconds(self._busy)))
-            total = merge_usage(total, task_usage(node, self._local.tasks[0].rank, {"gputime": milliseconds}))
-        return total
+        values = dict(self._values_of_each_gpu()) if len(self._local.job.placement) <= MAX_NODES_FOR_EACH_GPU else {}
+        busy_time = _sum_if_known([self._meters[position].busy_milliseconds for position in self._counted_gpus])
+        if busy_time is not None:
+            values["gputime"] = busy_time
+        return merge_usage(total, task_usage(node, self._local.tasks[0].rank, values)) if values else total
+
+    def _values_of_each_gpu(self) -> Iterator[tuple[str, int]]:
+        for position in self._counted_gpus:
+            device = self._local.context.devices[position]
+            meter = self._meters[position]
+            values = {
+                GpuQuantity.TIME: meter.busy_milliseconds,
+                GpuQuantity.MEMORY: meter.peak_memory,
+                GpuQuantity.SIZE: device.memory << 20 if device.memory and meter.peak_memory is not None else None,
+            }
+            for quantity, value in values.items():
+                if value is not None:
+                    yield gpu_usage_key(self._local.context.node, device.index, quantity), value
 
     def _held_gpus(self, resources: Resources) -> dict[int, bool]:
         """The positions of the GPUs among `resources`, each with whether all of that GPU is held."""
@@ -125,26 +179,14 @@ class GpuUsage:
         self._peaks.record(rank, {name: value for name, value in values.items() if value is not None})
 
     def _count_time(self, readings: GpuReadings, step_gpus: dict[int, bool], pids: Container[int]) -> None:
-        loads = []
-        for position, is_whole in self._held_gpus(self._local.job_allocation.resources).items():
+        for position, is_whole in self._job_gpus.items():
             reading = readings.gpus.get(position, _NO_READING)
-            if is_whole and readings.for_job:
-                loads.append(reading.load)
-            elif not is_whole and position in step_gpus:
-                loads.append(_load_of_processes(reading, pids))
-        if not loads:  # another step counts this time
-            self._counted_until = time.monotonic()
-            return
-        busy = _total_load(loads).busy
-        if busy is None:
-            return
-        # The first reading also stands for the time before it.
-        self._busy_seconds += self._uncounted_seconds(busy if self._busy is None else self._busy)
-        self._busy = busy
-        self._counted_until = time.monotonic()
-
-    def _uncounted_seconds(self, busy: int) -> float:
-        return busy / 100 * (time.monotonic() - self._counted_until)
+            is_counted_here = readings.for_job if is_whole else position in step_gpus
+            if is_counted_here:
+                self._counted_gpus.add(position)
+                self._meters[position].record(reading.load if is_whole else _load_of_processes(reading, pids))
+            else:
+                self._meters[position].skip()
 
 
 def _task_of_process(pid: int, running: Mapping[int, Task]) -> Task | None:

@@ -6,6 +6,7 @@ nothing. It shows the caller no more than PrivateData allows.
 In reading order:
     explainer          The entry point. Finds the job, and starts over if that changes meanwhile.
     pending_job        Gathers a pending job's reasons, and merges their lines into one explanation.
+    dead_ends          Follows dependencies back to the jobs that have failed, or can never start.
     context            What the lines of one reason draw on.
     reasons            The table from each PendingReason to its lines, which come from the next four modules.
     ineligible         Holds, dependencies, begin times, partitions, accounts and QOSs.

@@ -25,7 +25,7 @@ from batchyard.sched.state.slicing import Work
 
 
 def explain(cluster: ClusterState, event: RpcReceived, rpc: Explain) -> Work[Explanation]:
-    return restart_on_rebuild(cluster, partial(_explain_until_unchanged, cluster, event.caller, rpc.job))
+    return restart_on_rebuild(cluster, partial(_explain_until_unchanged, cluster, event.caller, rpc))
 
 
 class _JobVersion(NamedTuple):
@@ -42,12 +42,12 @@ def _version_of(cluster: ClusterState, job: Job) -> _JobVersion:
     return _JobVersion(job.state, job.spec, job.held, job.nomination, cluster.queue.classes_of.get(job.id))
 
 
-def _explain_until_unchanged(cluster: ClusterState, caller: Identity, ref: JobRef) -> Work[Explanation]:
+def _explain_until_unchanged(cluster: ClusterState, caller: Identity, rpc: Explain) -> Work[Explanation]:
     while True:
-        job = _find_job(cluster, ref)
+        job = _find_job(cluster, rpc.job)
         cluster.auth.require_visible(caller, job)
         version = _version_of(cluster, job)
-        work = _explain_copy(cluster, caller, replace(job), ref)
+        work = _explain_copy(cluster, caller, replace(job), rpc)
         while cluster.jobs.get(job.id) is job and _version_of(cluster, job) == version:
             try:
                 next(work)
@@ -57,13 +57,14 @@ def _explain_until_unchanged(cluster: ClusterState, caller: Identity, ref: JobRe
             yield
 
 
-def _explain_copy(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
+def _explain_copy(cluster: ClusterState, caller: Identity, job: Job, rpc: Explain) -> Work[Explanation]:
+    ref = rpc.job
     queued_reasons.give_reasons(cluster, [job])
     if job.finished:
         return Explanation(job)
     context = ExplanationContext(cluster, caller, job, job.reason, job.partition)
     if job.state is JobState.PENDING:
-        explanation = yield from pending_job.explain(cluster, caller, job, ref)
+        explanation = yield from pending_job.explain(cluster, caller, job, rpc)
     elif ref.step is None:
         explanation = running_job.explain(context)
     else:

@@ -30,7 +30,7 @@ _DEPENDENCY_VERBS = {
 
 
 def admin_hold(context: ExplanationContext) -> Iterator[Line]:
-    requeues = context.job.run
+    requeues = context.job.requeues
     if requeues > context.cluster.settings.max_batch_requeue:
         yield Line(BECAUSE, f"it has been requeued {requeues} times, and only an administrator can release it")
     else:
@@ -45,6 +45,8 @@ def begin_time(context: ExplanationContext) -> Iterator[Line]:
     job = context.job
     if job.not_before == job.spec.begin:
         text = "it is not to begin before"
+    elif job.retries:
+        text = f"its last run failed, so retry {job.retries} waits until"
     elif job.quick_failures <= REQUEUES_WITHOUT_BACKOFF:
         text = "its node was powered down by force, so it rests until"
     else:

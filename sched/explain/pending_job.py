@@ -14,11 +14,12 @@ from msgspec.structs import replace
 from batchyard.conf.values import ranges
 from batchyard.sched.explain import reasons
 from batchyard.sched.explain.context import ExplanationContext
+from batchyard.sched.explain.dead_ends import DeadEndSearch, first_task
 from batchyard.sched.explain.suggestions import SuggestionSearch, named_pending_tasks
 from batchyard.sched.lifecycle import arrays, eligibility
-from batchyard.sched.model.explanation_text import BEHIND, NEVER_STARTS, START, job_title
-from batchyard.sched.model.explanations import Explanation, Line
-from batchyard.sched.model.job import Identity, Job, JobRef
+from batchyard.sched.model.explanation_text import BECAUSE, BEHIND, NEVER_STARTS, START, format_job_id, job_title
+from batchyard.sched.model.explanations import Explain, Explanation, Line
+from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.policy import limits
 from batchyard.sched.scheduler.job_start import blocked_by_missing_nodes
@@ -27,10 +28,18 @@ from batchyard.sched.state.dependencies import DependencyStatus
 from batchyard.sched.state.slicing import Work
 
 _MAX_PARTITIONS = 3  # of one job, that are explained
+_REASONS_THAT_PASS = (PendingReason.RESOURCES, PendingReason.PRIORITY, PendingReason.ARRAY_TASK_LIMIT)
 _UNKNOWN_START = Line(START, "unknown")
 
 
-def explain(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> Work[Explanation]:
+def explain(cluster: ClusterState, caller: Identity, job: Job, rpc: Explain) -> Work[Explanation]:
+    if rpc.verdict_only and job.reason in _REASONS_THAT_PASS:
+        return Explanation(job)
+    ref = rpc.job
+    tasks = named_pending_tasks(job, ref)
+    dead_ends = DeadEndSearch(cluster, caller).run(job, first_task(tasks or job.tasks))
+    yield
+
     partitions = cluster.node_table.partitions
     reason_in = {
         name: eligibility.pending_reason_in(cluster, job, partitions.get(name)) for name in job.spec.partitions
@@ -51,10 +60,17 @@ def explain(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> W
             partition_starts.append(_UNKNOWN_START)
         starts.append(min(partition_starts, key=_earliest_first))
     start = max(starts, key=_earliest_first, default=_UNKNOWN_START)
-    never_starts = start == NEVER_STARTS
 
     lines = _distinct_lines_but_starts(by_own_reason + by_partition)
-    tasks = named_pending_tasks(job, ref)
+    if dead_ends.stuck_parent and start != NEVER_STARTS:
+        start = NEVER_STARTS
+        lines.append(Line(BECAUSE, f"job {format_job_id(dead_ends.stuck_parent)} can never start"))
+        if tasks and any(item.kind == "aftercorr" for item in job.unmet_dependencies.items):
+            first = next(ranges.members(tasks))
+            tasks = ((first, first, 1),)  # Its other tasks wait for other parents.
+            job = replace(job, pending_tasks=tasks)
+    never_starts = start == NEVER_STARTS
+
     is_later_task = tasks and next(ranges.members(tasks)) > next(ranges.members(job.pending_tasks))
     if is_later_task:  # the lines so far are about the record's first pending task
         lines.append(Line(BEHIND, "the earlier tasks of its array"))
@@ -63,8 +79,12 @@ def explain(cluster: ClusterState, caller: Identity, job: Job, ref: JobRef) -> W
 
     title = job_title(replace(job, pending_tasks=tasks))
     status = "can never start" if never_starts else "is waiting"
-    suggestion = yield from SuggestionSearch(cluster, caller, job, ref).run(never_starts)
-    return Explanation(job, f"{title} {status}: {job.reason}", (*lines, start), suggestion)
+    suggestion = None
+    # Any suggestion would drop the dependency, and so run the job without the results that it waits for.
+    if not (rpc.verdict_only or dead_ends.failed_parents or dead_ends.stuck_parent):
+        suggestion = yield from SuggestionSearch(cluster, caller, job, ref).run(never_starts)
+    headline = f"{title} {status}: {job.reason}"
+    return Explanation(job, headline, (*lines, start), suggestion, never_starts, dead_ends.failed_parents)
 
 
 def _own_reasons(cluster: ClusterState, job: Job) -> list[str]:

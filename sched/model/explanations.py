@@ -11,6 +11,7 @@ class Explain(Query, frozen=True, tag="Explain"):
     """-> Explanation. Of several tasks, one that is pending is explained, if there is one."""
 
     job: JobRef
+    verdict_only: bool = False  # only `never_starts` is wanted, so the costly parts may be left out
 
 
 class Line(Record, frozen=True):
@@ -37,6 +38,8 @@ class Explanation(Answer, frozen=True, tag="Explanation"):
     headline: str = ""
     lines: tuple[Line, ...] = ()
     suggestion: Suggestion | None = field(default=None, name="remedy")
+    never_starts: bool = False  # unless the job or the cluster is changed; it holds for all the tasks of `job`
+    failed_parents: tuple[JobRef, ...] = ()  # the failed jobs that it waits for, directly or through other jobs
 
 
 AnyCall = Explain

@@ -1,5 +1,7 @@
 """What tasks were measured to use: the figures of sstat and sacct."""
 
+from enum import StrEnum
+
 from batchyard.conf.records import Record
 
 
@@ -21,8 +23,21 @@ class UsageStats(Record, frozen=True, array_like=True):
 
 # By quantity: "cpu", "user" and "system" in milliseconds; "rss", "vmem", "read" and "write" in bytes; "pages".
 # Where GPUs are measured: the peaks "gpuutil" in percent of one GPU and "gpumem" in bytes, and "gputime", in
-# milliseconds of one busy GPU. That has meaning only as the total of a job's steps.
+# milliseconds of one busy GPU. That has meaning only as the total of a job's steps. Each GPU also has
+# quantities of its own, which `gpu_usage_key` names.
 Usage = dict[str, UsageStats]
+
+MAX_NODES_FOR_EACH_GPU = 32  # a larger job gets only the totals, since its steps' records would grow with its GPUs
+
+
+class GpuQuantity(StrEnum):
+    TIME = "time"  # milliseconds for which it was busy
+    MEMORY = "memory"  # the peak, in bytes
+    SIZE = "size"  # all its memory, in bytes
+
+
+def gpu_usage_key(node: str, index: int, quantity: GpuQuantity) -> str:
+    return f"gpu:{node}:{index}:{quantity}"
 
 
 def task_usage(node: str, task: int, values: dict[str, int]) -> Usage:

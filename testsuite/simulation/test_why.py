@@ -18,7 +18,7 @@ from batchyard.cli import sbatch
 from batchyard.cli.common.console import Console
 from batchyard.cli.scontrol import update_job
 from batchyard.cli.submission import command_context
-from batchyard.client.insight import ended_job
+from batchyard.client.insight import end_causes
 from batchyard.client.submit.job_options import record_fields
 from batchyard.client.submit.job_spec import build_request
 from batchyard.client.transport.codec import encode
@@ -734,7 +734,7 @@ def test_each_end_cause_is_described(requested, end_job, expected_text):
     rig = WhyRig()
     job = rig.job(**requested)
     end_job(rig)
-    assert expected_text in ended_job.job_end_cause(job)
+    assert expected_text in end_causes.job_end_cause(job)
 
 
 jobs = st.tuples(

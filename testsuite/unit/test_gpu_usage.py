@@ -31,6 +31,7 @@ def figures(monkeypatch, pids, processes):
     )
     running = {pid: Task(rank, [], {}) for rank, pid in enumerate(pids)}
     local = Stub(allocation=allocation, job_allocation=allocation, tasks=list(running.values()))
+    local.job = Stub(placement=[allocation])
     local.context = Stub(node="n", devices=[Device("gpu", "", 0)])
     monkeypatch.setattr(accounting, "time", Stub(monotonic=lambda: 0))
     gpu_usage = accounting.GpuUsage(local)
@@ -45,4 +46,10 @@ def figures(monkeypatch, pids, processes):
 def test_a_process_that_has_left_its_task_still_counts_for_the_step(monkeypatch, child, tasks):
     pids, orphan, stranger = [child() for _ in range(tasks)], child(), os.getppid()
     processes = {pids[-1]: GpuLoad(10, 1), orphan: GpuLoad(60, 20), stranger: GpuLoad(30, 79)}
-    assert figures(monkeypatch, pids, processes) == {"gputime": 7000, "gpuutil": 70, "gpumem": 21}
+    assert figures(monkeypatch, pids, processes) == {
+        "gputime": 7000,
+        "gpuutil": 70,
+        "gpumem": 21,
+        "gpu:n:0:time": 7000,
+        "gpu:n:0:memory": 21,
+    }

@@ -3,18 +3,20 @@
 import contextlib
 import os
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 import click
 
 from batchyard.cli.common.console import write_lines
 from batchyard.client.errors import Failure
-from batchyard.client.rpc_client import RpcClient
+from batchyard.client.insight.job_arguments import resolve_jobs
+from batchyard.client.rpc_client import HistoryClient
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.job_selection import parse_job_ids
 from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
+from batchyard.sched.model.explanation_text import format_tasks
 from batchyard.sched.model.job import Job, JobRef, JobState
 
 _SILENT_OUTAGE = 2  # seconds for which the controller may be away before the user is told
@@ -45,6 +47,17 @@ def describe_end(key: JobKey, job: Job) -> str:
     return printable(text)
 
 
+def describe_never_starting(watch: JobWatch) -> Iterator[str]:
+    """A line for each job or array, and reason."""
+    tasks_by_cause = defaultdict(list)
+    for (job_id, task), job in watch.never_starting.items():
+        tasks_by_cause[job_id, job.spec.name, job.reason].append(task)
+    for (job_id, name, reason), tasks in sorted(tasks_by_cause.items()):
+        task_ids = [task for task in tasks if task is not None]
+        label = format_tasks(job_id, task_ids) if task_ids else job_id
+        yield printable(f"{label} ({name}) can never start: {reason}; `batchyard why {job_id}` says more")
+
+
 def report_outages(watch: JobWatch, loop: EventLoop, seconds_away: int = 0) -> None:
     """Says so when the controller is away, since a stopped cluster would otherwise look like a job that takes long.
 
@@ -62,18 +75,20 @@ def _format_state_counts(states: Counter[str]) -> str:
 
 
 @click.command("wait", short_help="Wait for jobs, and fail unless all of them complete.")
-@click.argument("jobs", metavar="JOB...", nargs=-1, required=True)
+@click.argument("jobs", metavar="[JOB...]", nargs=-1)
 def command(jobs: tuple[str, ...]) -> int:
     """Wait until jobs, arrays or tasks have finished, and fail unless all of them have completed.
 
-    Interrupting it leaves the jobs as they are.
+    JOB is an id or a job's name. Without one, it waits for your last job. It does not wait for a job that can never
+    start. Interrupting it leaves the jobs as they are.
     """
-    refs = parse_job_argument(" ".join(jobs))
+    rpc = HistoryClient()
+    refs = resolve_jobs(rpc, jobs, os.getuid())
     if any(ref.step is not None for ref in refs):
         raise Failure("wait takes jobs, and not steps")
     loop = EventLoop()
     changed: list[JobKey] = []
-    watch = JobWatch(RpcClient(), loop, refs, changed.extend)
+    watch = JobWatch(rpc, loop, refs, changed.extend)
     changed += watch.jobs
     report_outages(watch, loop)
     display = _progress_bar(watch) if os.isatty(1) else contextlib.nullcontext(_print_ended_jobs)
@@ -81,7 +96,8 @@ def command(jobs: tuple[str, ...]) -> int:
         while changed:
             show({key: watch.jobs[key] for key in changed if has_ended(watch.jobs[key])})
             changed.clear()
-            loop.run(until=lambda: changed or not watch.unfinished)
+            loop.run(until=lambda: changed or watch.is_over)
+    write_lines(describe_never_starting(watch))
     write_lines([_format_state_counts(watch.states)])
     return 1 if watch.states[JobState.COMPLETED] < len(watch.jobs) else 0
 

@@ -10,7 +10,7 @@ from batchyard.cli.common.console import write_lines
 from batchyard.client.insight.job_arguments import resolve_job
 from batchyard.client.insight.report import Report, format_report, report_rows
 from batchyard.client.insight.why import explain
-from batchyard.client.rpc_client import RpcClient
+from batchyard.client.rpc_client import HistoryClient
 from batchyard.client.views.escaping import printable
 
 
@@ -22,7 +22,7 @@ def command(job: str | None) -> None:
     JOB is an id, such as 7 or 7_3, or a job's name. Without it, your last job is explained. For an array, the failed
     tasks are grouped by cause.
     """
-    rpc = RpcClient()
+    rpc = HistoryClient()
     ref = resolve_job(rpc, job, os.getuid())
     if os.isatty(1):
         os.environ.setdefault("SLURM_TIME_FORMAT", "relative")  # so that most lines fit in 80 columns

@@ -90,8 +90,8 @@ def test_an_array_shows_the_task_that_failed_and_one_that_has_left_memory():
     atf.run_command(f"scontrol release {job}", fatal=True)
     atf.repeat_until(lambda: not atf.run_command_output("squeue -h"), fatal=True)
     told = why(job)
-    assert told.startswith(f"Job {job}_2 (wrap) has ended: FAILED") and told.endswith("| task 2\n")
-    assert all(part in told for part in ("2 COMPLETED", "2 CANCELLED", "1 FAILED"))
+    assert told.startswith(f"Array {job} (wrap) has ended: 2 COMPLETED, 2 CANCELLED, 1 FAILED\n")
+    assert f"CANCELLED: {job}_[4-5]\n" in told and '1 task: it exited with status 1, after "task 2"' in told
 
 
 @pytest.mark.parametrize(
