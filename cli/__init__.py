@@ -6,9 +6,10 @@ entry         Finds a command by the program's name, and turns its failures into
 common/       What several commands use.
 sbatch, salloc, srun/                  Submit and run jobs.
 squeue, sinfo, sacct, sstat, sdiag     Show jobs, nodes, history and statistics.
+seff                                   Compares what a job used with what it asked for.
 scancel, scontrol/                     Change jobs, nodes, partitions and reservations.
 sacctmgr/, sshare, sprio               Accounts, fair share and priorities.
-batchyard/    The `batchyard` command: sets clusters up, and has why, logs, wait, usage and top.
+batchyard/    The `batchyard` command: sets clusters up, and has why, logs, wait, rerun, usage and top.
 summarize     Writes a job's summary for a mail, or sends it for --notify. The daemons run it.
 simulate/     Replays a trace of jobs through the scheduler.
 forkserver/   A process that has the commands imported already: one optional speed-up.

@@ -67,7 +67,10 @@ class Cluster:
         return self._submit(batches)
 
     def wait(self, *ids: str | int | Job, timeout: float | None = None) -> list[Job]:
-        """Gives the jobs once all have finished, well or not. Raises TimeoutError after `timeout` seconds."""
+        """Gives the jobs once all have finished, well or not. Raises TimeoutError after `timeout` seconds.
+
+        Raises Error once all that are left can never start, as when their dependency has failed.
+        """
         loop = EventLoop()
         timed_out = False
 
@@ -78,7 +81,10 @@ class Cluster:
         if timeout is not None:
             loop.after(timeout, on_timeout)
         with _as_error(), contextlib.closing(JobWatch(self._client, loop, _job_refs(ids))) as watch:
-            loop.run(until=lambda: timed_out or not watch.unfinished)
+            loop.run(until=lambda: timed_out or watch.is_over)
+        if watch.never_starting:
+            key, job = next(iter(watch.never_starting.items()))
+            raise Error(f"job {format_job_key(key)} can never start: {job.reason}")
         if watch.unfinished:
             raise TimeoutError(f"{len(watch.unfinished)} of {len(watch.jobs)} jobs are unfinished after {timeout} s")
         return [_public_job(key, job) for key, job in watch.jobs.items()]

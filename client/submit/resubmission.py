@@ -113,7 +113,7 @@ def _changed_spec(old: JobSpec, changes: Changes, context: SubmitContext) -> Job
     old = replace(old, hold=False, priority=None, site_factor=0, nice=max(0, old.nice), submit_host=context.host)
     if not changes.fields:
         return old
-    old_fields = asdict(old) | asdict(old.request) | retry.fields_of(old.retry)
+    old_fields = _fields_of(old)
     if _names_gpus(changes.fields):
         old_fields = _without_gpus(old_fields)
     if "nodelist" in changes.fields:
@@ -122,6 +122,18 @@ def _changed_spec(old: JobSpec, changes: Changes, context: SubmitContext) -> Job
     environ = {name: value for name, value in context.environ.items() if name != "SLURM_HOSTFILE"}
     spec = build_job_spec(JobKind.BATCH, fields, context._replace(environ=environ), old.name, command=())
     return replace(spec, command=old.command, submit_line=old.submit_line, container=spec.container or old.container)
+
+
+def _fields_of(spec: JobSpec) -> RecordFields:
+    """The fields from which `build_job_spec` would make this spec again."""
+    fields = asdict(spec) | asdict(spec.request) | retry.fields_of(spec.retry)
+    if spec.request.select:
+        fields["selector"] = spec.request.select[0]
+    if fallbacks := spec.request.select[1:]:
+        fields["fallbacks"] = fallbacks
+    else:
+        del fields["fallback_after"]
+    return fields
 
 
 def _names_gpus(fields: RecordFields) -> bool:
