@@ -20,6 +20,7 @@ from batchyard.client.submit.job_environment import option_variables, pack_envir
 from batchyard.client.submit.job_spec import build_job_spec
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.codec import decoder, encode
+from batchyard.conf.records import Record
 from batchyard.conf.values.gres import GPU, SHARED_GRES
 from batchyard.sched.model import environment
 from batchyard.sched.model.environment import Variables
@@ -117,23 +118,29 @@ def _changed_spec(old: JobSpec, changes: Changes, context: SubmitContext) -> Job
     if _names_gpus(changes.fields):
         old_fields = _without_gpus(old_fields)
     if "nodelist" in changes.fields:
-        del old_fields["layout"]
+        old_fields.pop("layout", None)
     fields = without_overridden(old_fields, changes.fields) | changes.fields
     environ = {name: value for name, value in context.environ.items() if name != "SLURM_HOSTFILE"}
     spec = build_job_spec(JobKind.BATCH, fields, context._replace(environ=environ), old.name, command=())
-    return replace(spec, command=old.command, submit_line=old.submit_line, container=spec.container or old.container)
+    return replace(spec, command=old.command, submit_line=old.submit_line)
 
 
 def _fields_of(spec: JobSpec) -> RecordFields:
     """The fields from which `build_job_spec` would make this spec again."""
-    fields = asdict(spec) | asdict(spec.request) | retry.fields_of(spec.retry)
+    fields = _set_fields(spec) | _set_fields(spec.request) | retry.fields_of(spec.retry)
+    if spec.container:
+        fields |= {f"container_{name}": value for name, value in _set_fields(spec.container).items()}
     if spec.request.select:
         fields["selector"] = spec.request.select[0]
     if fallbacks := spec.request.select[1:]:
         fields["fallbacks"] = fallbacks
-    else:
-        del fields["fallback_after"]
     return fields
+
+
+def _set_fields(record: Record) -> RecordFields:
+    """Those that differ from their defaults."""
+    defaults = asdict(type(record)())
+    return {name: value for name, value in asdict(record).items() if value != defaults[name]}
 
 
 def _names_gpus(fields: RecordFields) -> bool:
@@ -144,7 +151,8 @@ def _names_gpus(fields: RecordFields) -> bool:
 def _without_gpus(fields: RecordFields) -> RecordFields:
     """A new number of GPUs replaces the old one, by whichever options the two are given."""
     others = {
-        name: tuple(item for item in fields[name] if item.name not in (GPU, *SHARED_GRES)) for name in _GRES_FIELDS
+        name: tuple(item for item in fields.get(name, ()) if item.name not in (GPU, *SHARED_GRES))
+        for name in _GRES_FIELDS
     }
     return fields | others | {"by_gpus_per_node": False, "gres_text": ""}
 
