@@ -22,19 +22,30 @@ from itertools import count
 
 from batchyard.client.snapshot.frozen_copy import FrozenCopy, is_above_work_tree, is_link_to, remove_emptied_directory
 from batchyard.client.snapshot.git import Git
-from batchyard.client.snapshot.selection import PYTHON_CACHE
+from batchyard.client.snapshot.selection import PYTHON_CACHE, directories_ignoring_new_files
 from batchyard.client.snapshot.store import FrozenFile, content_digest
 from batchyard.sched.model.snapshot import COPY_PATH, live_path
 
 
-def show_new_entries(copy: FrozenCopy) -> None:
+def show_new_entries(copy: FrozenCopy, git: Git) -> None:
     """Jobs may be running in the copy."""
+    paths = list(_new_entries(copy))
+    _make_ignored_directories(copy, git, paths)
     shown: set[bytes] = set()
-    for path in _new_entries(copy):
+    for path in paths:
         _show(copy, path, shown)
     if shown:
         with copy.store.locked():
             copy.store.add_outputs(shown)
+
+
+def _make_ignored_directories(copy: FrozenCopy, git: Git, paths: list[bytes]) -> None:
+    """A pattern such as `outputs/` does not match a link, which `git add .` would commit. The links go inside it."""
+    unshown = [path for path in paths if not is_above_work_tree(path) and not os.path.lexists(copy.in_work_tree(path))]
+    directories = list(filter(copy.is_real_directory, unshown))
+    for path in directories_ignoring_new_files(git, copy.snapshot.work_tree, directories):
+        with contextlib.suppress(OSError):
+            os.mkdir(copy.in_work_tree(path), stat.S_IMODE(os.stat(copy.in_copy(path)).st_mode))
 
 
 def _show(copy: FrozenCopy, path: bytes, shown: set[bytes]) -> None:
@@ -67,6 +78,8 @@ class FileReturn:
         for path in list(_new_entries(copy)):
             with self._noting_failure(path):
                 self._return_entry(path)
+        for path in copy.store.outputs().paths:  # those in a directory that a job has removed whole
+            _unshow_if_removed(copy.in_work_tree(path), copy.in_copy(path))
         real_directories = set(filter(copy.is_real_directory, copy.frozen_directories))
         for file in copy.manifest.files:
             with self._noting_failure(file.path):
@@ -184,12 +197,15 @@ def _children(copy: FrozenCopy, directory: bytes) -> Iterator[bytes]:
     with contextlib.suppress(OSError), os.scandir(live_directory) as entries:
         for entry in entries:
             if entry.is_symlink() and entry.name not in names:
-                source = os.path.join(own_directory, entry.name)
-                if is_link_to(entry.path, source) and not os.path.lexists(source):
-                    os.unlink(entry.path)
+                _unshow_if_removed(entry.path, os.path.join(own_directory, entry.name))
     for name in names - {PYTHON_CACHE}:
         if not is_link_to(os.path.join(own_directory, name), os.path.join(live_directory, name)):
             yield os.path.join(directory, name)
+
+
+def _unshow_if_removed(destination: bytes, source: bytes) -> None:
+    if is_link_to(destination, source) and not os.path.lexists(source):
+        os.unlink(destination)
 
 
 def _claim(destination: bytes, source: bytes) -> bool:

@@ -47,7 +47,7 @@ def refresh(snapshot: Snapshot, manifest_fd: int, git: Git) -> None:
     if abs(copy.seconds_idle()) < _MIN_REFRESH_INTERVAL:
         return
     copy.mark_used()
-    show_new_entries(copy)
+    show_new_entries(copy, git)
     copy.update_links(git)
 
 
@@ -57,7 +57,7 @@ def leave(snapshot: Snapshot, manifest_fd: int, job_id: int, start_time: float, 
     if not copy.exists():  # it could not be built
         return []
     copy.mark_used()
-    show_new_entries(copy)
+    show_new_entries(copy, git)
     # Of the jobs that leave together, the last to unlock finds no other holder.
     fcntl.flock(manifest_fd, fcntl.LOCK_UN)
     if not try_exclusive_lock(manifest_fd):

@@ -4,7 +4,7 @@ The frozen files are those that git does not ignore, in submodules too, less tho
 
 - Untracked logs, and untracked files that earlier jobs have written. They would give each job of a sweep its own copy.
   A script is frozen wherever it lies, since running the wrong code is worse than making one more copy.
-- Untracked virtual environments and Python's caches.
+- Untracked virtual environments, clusters' directories and Python's caches.
 - A README or .gitkeep that only holds a directory's place. A directory such as data/ then takes one link, and not one
   for each of its files.
 """
@@ -25,7 +25,7 @@ PYTHON_CACHE = b"__pycache__"
 LOG_SUFFIXES = (b".out", b".err", b".log")
 
 _SCRIPT_SUFFIXES = (b".py", b".sh", b".bash", b".sbatch", b".slurm", b".R", b".jl")
-_ENVIRONMENT_MARKS = (b"pyvenv.cfg", b"conda-meta")  # in the top directory of an environment
+_NOT_CODE_MARKS = (b"pyvenv.cfg", b"conda-meta", b"etc/batchyard.key")  # in the top of an environment or a cluster
 _MAX_AWAITING_ENTRIES = 5000
 _PLACEHOLDER = re.compile(rb"\.gitignore|\.gitkeep|\.keep|README(\.\w+)?")
 
@@ -50,11 +50,15 @@ def directories_awaiting_output(git: Git, work_tree: bytes, store: Store, paths:
     """Those of the paths that are small directories with nothing of the user's, and where a new file is not ignored."""
     selector = _Selector(git, work_tree, store)
     directories = list(filter(selector.has_only_output, paths))
-    try:
-        ignored = git.ignores_new_files(work_tree, directories) if directories else set()
-    except Failure:  # the node has no git
-        return []
+    ignored = directories_ignoring_new_files(git, work_tree, directories)
     return [directory for directory in directories if directory not in ignored]
+
+
+def directories_ignoring_new_files(git: Git, work_tree: bytes, directories: list[bytes]) -> set[bytes]:
+    try:
+        return git.ignores_new_files(work_tree, directories) if directories else set()
+    except Failure:  # the node has no git
+        return set()
 
 
 def is_script(path: bytes) -> bool:
@@ -145,7 +149,7 @@ class _Selector:
         name = os.path.basename(directory)
         if name == PYTHON_CACHE or name.startswith(b".batchyard-"):
             return True
-        return any(os.path.exists(self._absolute(directory + b"/" + mark)) for mark in _ENVIRONMENT_MARKS)
+        return any(os.path.exists(self._absolute(directory + b"/" + mark)) for mark in _NOT_CODE_MARKS)
 
     def _is_output(self, path: bytes) -> bool:
         if is_script(path):

@@ -63,7 +63,7 @@ class SnapshotTaker:
         spec = replace(job.spec, work_dir=live_path(job.spec.work_dir))
         with _as_failure():
             if copy := self._inherited_copy(job.spec.work_dir):
-                show_new_entries(copy)  # the submitting job may have just made the directory
+                show_new_entries(copy, self._git)  # the submitting job may have just made the directory
             elif "snapshot" in job.values:
                 copy = self._copy_for(spec)
             else:
