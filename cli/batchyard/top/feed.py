@@ -24,6 +24,7 @@ from batchyard.sched.model.replies import Refused
 
 # Snapshots start this many times as far apart as one takes to make, so that a huge cluster does not take a whole CPU.
 _SNAPSHOT_SPACING = 10
+_HURRY_SECONDS = 3  # for which that spacing is waived after the user has changed something
 
 _MAX_ENDED_JOBS = 1000
 _MAX_CHANGES_READ = 5 * _MAX_ENDED_JOBS  # at one time; a run makes three or four
@@ -69,6 +70,7 @@ class ClusterFeed:
         self._ended = _EndedJobs(self.client) if with_ended_jobs else None
         self._has_new_data = False  # since the last snapshot
         self._next_snapshot_time = 0.0  # on the monotonic clock
+        self._hurry_until = 0.0  # likewise
         self._is_stopped = False
         self._after_change: Callback = do_nothing
 
@@ -88,7 +90,8 @@ class ClusterFeed:
         def update() -> None:
             if self._mirror.connected:
                 self._context.now = time.time()
-                if time.monotonic() >= self._next_snapshot_time:
+                now = time.monotonic()
+                if now >= self._next_snapshot_time or (self._has_new_data and now < self._hurry_until):
                     self.snapshot = self._take_snapshot()
             on_update(self.snapshot, self._mirror.connected)
 
@@ -108,7 +111,7 @@ class ClusterFeed:
 
     def hurry(self) -> None:
         """The user has changed something, and should see the result at once, however large the cluster is."""
-        self._next_snapshot_time = 0
+        self._hurry_until = time.monotonic() + _HURRY_SECONDS
 
     def keep_reasons_fresh(self, waiting_job_ids: list[int]) -> None:
         self._mirror.resend_jobs = waiting_job_ids

@@ -53,10 +53,12 @@ class JobScreen(Screen[None]):
         self._title = Static(job_summary(view), id="job")
 
     def show(self, snapshot: ClusterSnapshot, warning: str) -> None:
+        was_finished = self.selected_job.job.finished
         self.selected_job = snapshot.find_job(self.selected_job.job.id) or self.selected_job
         texts = [warning_text(warning)] if warning else []
         self._title.update(join_texts([*texts, job_summary(self.selected_job)]))
-        self.refresh_bindings()
+        if self.selected_job.job.finished != was_finished:  # Other keys apply now.
+            self.refresh_bindings()
 
 
 class WhyScreen(JobScreen):

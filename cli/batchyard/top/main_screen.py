@@ -42,6 +42,7 @@ class MainScreen(Screen[None]):
         self._warning = ""
         self._view = view
         self._user = user
+        self._footer_state: object = None  # all that decides which keys apply
         self._table_views = {name: TableView(name) for name in TABLE_TITLES}
 
     def compose(self) -> ComposeResult:
@@ -105,8 +106,13 @@ class MainScreen(Screen[None]):
             self.action_show_view(view)
 
     @on(TableView.SelectionChanged)
-    def _on_selection_changed(self) -> None:
-        self.refresh_bindings()
+    def _update_footer(self) -> None:
+        """Only if other keys apply now, since making the footer again costs more than all the tables."""
+        view = self.selected_job
+        state = (view.job.finished if view else None, self._user)
+        if state != self._footer_state:
+            self._footer_state = state
+            self.refresh_bindings()
 
     @on(TableView.Opened)
     def _on_row_opened(self) -> None:
@@ -146,7 +152,7 @@ class MainScreen(Screen[None]):
             if name in shown:
                 widget.show(shown[name].table, shown[name].height)
         self._keep_focus_on_a_shown_table()
-        self.refresh_bindings()
+        self._update_footer()
 
     def _keep_focus_on_a_shown_table(self) -> None:
         shown = [widget for widget in self._table_views.values() if widget.display]
