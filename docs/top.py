@@ -20,7 +20,7 @@ from batchyard.cli.batchyard.top.feed import ClusterFeed
 from batchyard.cli.common.query import CommandContext
 
 DOCS = Path(__file__).resolve().parent
-SIZE = (100, 34)
+SIZE = (104, 32)
 UIDS = {"vision": 61001, "speech": 61002, "robotics": 61003}
 JOBS = (
     ("vision", "-J pretrain-vit --gpus=4 -c32 -w node1"),
@@ -30,7 +30,7 @@ JOBS = (
     ("robotics", "-J policy-server --gpus=0.25 -c2 -w node2"),
     ("robotics", "-J lr-sweep --array=0-23%3 --gpus=1 -c8"),
     ("vision", "-J decode-video -c6 -w node3"),
-    ("vision", "-J eval-vit --gpus=1 -c8 --dependency=afterok:1"),
+    ("vision", "-J eval-vit --gpus=1 -c8 --dependency=afterok:2"),
     ("speech", "-J pretrain-tts --gpus=4 -c32"),
 )
 # Percent and GiB of each GPU.

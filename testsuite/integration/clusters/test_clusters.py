@@ -137,7 +137,7 @@ def test_on_a_personal_cluster_a_job_that_names_no_memory_waits_for_none(home):
     assert atf.run_command_output("squeue -hj 2 -o %r; scancel 2") == "Resources\n"
     atf.run_command("srun --immediate=30 true", fatal=True)
 
-    atf.run_command("batchyard down && batchyard up --conf DefMemPerCPU=500 && batchyard down", fatal=True)
+    atf.run_command("batchyard down && batchyard up --conf DefMemPerCPU=500", fatal=True)
     assert atf.run_command_output("srun printenv SLURM_MEM_PER_CPU", fatal=True) == "500\n"
 
 

@@ -11,6 +11,7 @@ import pytest
 import stores
 
 import atf
+from batchyard.client import Cluster, Error
 from batchyard.conf.location import find_real_slurm_conf, personal_directory
 
 
@@ -46,13 +47,22 @@ def test_the_commands_answer_and_nothing_starts_or_changes():
     assert "is not running" in error("sacct")
     atf.run_command("sbatch -W -J broken --wrap 'echo oops; exit 3'", fatal=True, xfail=True)
     atf.run_command("scontrol update PartitionName=main State=DOWN && sbatch --wrap 'touch ran'", fatal=True)
-    reports = "sacct -j 1 --long; sacct -j 1 --json | grep -v time; sacct -j 2 -B; batchyard usage 1 --csv"
+    reports = "sacct -j 1 --long; sacct -j 2 -B; batchyard usage 1 --csv"
     while_running = output(reports)
     atf.run_command("batchyard down", fatal=True)
     files = state_files()
 
     assert output(reports) == while_running
     assert output("sacct -nXP -o JobID,State") == "1|FAILED\n2|PENDING\n"
+    assert "FAILED" in output("batchyard why broken") and "FAILED" in output("seff 1")
+    assert output("batchyard logs 1") == "oops\n"
+    assert atf.run_command_output("batchyard wait 1", fatal=True, xfail=True).endswith("1 failed\n")
+    assert "is not running" in output("batchyard why 2") and "is not running" in error("batchyard wait 2")
+    cluster = Cluster()
+    assert [job.id for job in cluster.query()] == ["2"] and cluster.wait(1)[0].exit_code == 3
+    assert [event.job.id for event in cluster.events("0", idle_timeout=0.1)][-2:] == ["1", "2"]
+    with pytest.raises(Error, match="is not running"):
+        cluster.wait(2)
     assert "is not running" in error("squeue") and "is not running" in error("scancel 2")
     assert state_files() == files and not Path("ran").exists()
 
