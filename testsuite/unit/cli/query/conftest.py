@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 from unit.cli.query.records import NOW, USAGE, job, node, started, step
 
-from batchyard.cli import entry
+from batchyard.cli import entry, sacct
 from batchyard.cli.common import query
 from batchyard.conf.records import Gres, PartitionConf, Settings
 from batchyard.sched.model import replies
@@ -58,6 +58,7 @@ class FakeController:
 def cluster(monkeypatch, capsys):
     controller = FakeController(capsys)
     monkeypatch.setattr(query, "RpcClient", lambda: controller)
+    monkeypatch.setattr(sacct, "HistoryClient", lambda: controller)
     monkeypatch.setattr(time, "time", lambda: NOW)
     monkeypatch.setenv("SLURM_TIME_FORMAT", "%s")
     return controller
