@@ -73,7 +73,7 @@ def main(argv: list[str], console: Console) -> int:
     exit = Exit(1)
     try:
         environ = _command_environment(fields, context, client, update)
-        command = operands or _default_command(update, environ)
+        command = _command(operands, update, environ)
         with _terminal_restored():
             child = _start_command(command, environ, spec.work_dir)
             exit = _wait_for_command(child, job, loop, values, console)
@@ -115,6 +115,15 @@ def _with_local_devices(environ: Variables, client: RpcClient, update: JobUpdate
         environ["SLURM_JOB_GPUS"] = gpus
     fraction = memory_fraction.allocator_fraction(devices, environment.gpu_fractions(devices, gres))
     return memory_fraction.apply(environ, fraction)
+
+
+def _command(operands: list[str], update: JobUpdate, environ: Variables) -> list[str]:
+    """As in Slurm, the command of a job with an OCI bundle runs inside that, as the interactive step."""
+    container = update.job.spec.container
+    if not (container and container.bundle):
+        return operands or _default_command(update, environ)
+    terminal = ["--pty"] if os.isatty(0) and os.isatty(1) else []
+    return [installed_command("srun"), "--interactive", "--preserve-env", *terminal, "--", *(operands or ["/bin/sh"])]
 
 
 def _default_command(update: JobUpdate, environ: Variables) -> list[str]:

@@ -335,6 +335,23 @@ class CgroupConf(Record, frozen=True):
     memory_swappiness: int | None = None
 
 
+class OciConf(Record, frozen=True):
+    """The keys of oci.conf that have an effect. The commands and paths are patterns, in which %j is the job's id."""
+
+    run: str = ""
+    create: str = ""
+    start: str = ""
+    kill: str = ""
+    delete: str = ""
+    container_path: str = ""
+    mount_spool_dir: str = ""
+    create_env_file: str = "disabled"  # or null, newline; true and false are older names
+    env_exclude: str = ""  # a regular expression
+    runtime_env_exclude: str = ""
+    disabled_hooks: tuple[str, ...] = ()
+    ignore_config_json: bool = False
+
+
 class TopologyUnit(Record, frozen=True):
     """A switch, block or ring, with all the nodes beneath it."""
 
@@ -360,3 +377,4 @@ class Config(Record, frozen=True):
     node_sets: tuple[NodeSetConf, ...] = ()  # with one for each type
     power_actions: tuple[PowerAction, ...] = ()
     accepted_losses: tuple[str, ...] = ()  # AcceptLoss
+    oci: OciConf | None = None  # None without an oci.conf

@@ -118,7 +118,13 @@ _JOB_REST = KeyValueLayout(
 )
 _JOB_FILES = KeyValueLayout(JOB_FIELDS, "StdErr|", "StdIn|", "StdOut|")
 _JOB_TAIL = KeyValueLayout(
-    JOB_FIELDS, *_PER_TRES, "?TresPerJob=tres-per-job", *_TRES_PER, "?MailUser ?MailType", "?NtasksPerTRES"
+    JOB_FIELDS,
+    *_PER_TRES,
+    "?TresPerJob=tres-per-job",
+    *_TRES_PER,
+    "?MailUser ?MailType",
+    "?NtasksPerTRES",
+    "?Container ?ContainerID",
 )
 _STEP = KeyValueLayout(
     STEP_FIELDS,
@@ -133,6 +139,7 @@ _STEP = KeyValueLayout(
     *_PER_TRES,
     "?TresPerStep=tres-per-step",
     *_TRES_PER,
+    "?Container ?ContainerID",
 )
 _NODE_HEAD = KeyValueLayout(
     NODE_FIELDS,

@@ -11,6 +11,7 @@ from batchyard.cli.srun import mpi, streams
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues
+from batchyard.client.submit.container import build_container
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.job_environment import (
     option_variables,
@@ -71,6 +72,7 @@ def build_step_spec(invocation: SrunInvocation, job: Job, ends_job: bool) -> Ste
         srun_host=context.host,
         srun_pid=context.pid,
         parent=_enclosing_step(context, job),
+        container=build_container(fields, step_inheritance.inherited_container(job, bool(fields.get("interactive")))),
     )
 
 

@@ -18,6 +18,7 @@ and then by name, where they apply:
     commands        those that have the option, if not all three do
     job_only        it means nothing to a step, so an srun inside a job warns of it
     is_extension    Slurm lacks the option, so it matches only when spelt in full
+    has_opposite    another flag undoes this one, and so does its own variable if that says no
     implicit_value  the value may be left out, and is then this
     accumulates     the option may be repeated, and all its values count
     takes_context   the parser also gets the SubmitContext, such as to read a file
@@ -29,8 +30,9 @@ from typing import Any
 
 from batchyard.client import values
 from batchyard.client.options import Option, OptionTable, OptionValues, help_options
-from batchyard.client.submit import parsers, retry
+from batchyard.client.submit import container, notify, parsers, retry
 from batchyard.client.submit.parsers import RecordFields
+from batchyard.sched.model.container import ENGINES
 from batchyard.sched.model.resources import PLACEMENT_TYPES
 
 SBATCH = "sbatch"
@@ -40,7 +42,7 @@ _ALL_COMMANDS = (SBATCH, SALLOC, SRUN)
 
 # The first prefix of each command is the one that `*` stands for.
 _VARIABLE_PREFIXES = {SBATCH: ("SBATCH_",), SALLOC: ("SALLOC_",), SRUN: ("SLURM_", "SRUN_", "SLURMD_")}
-_VARIABLES_OF_ALL_COMMANDS = ("SLURM_HINT", "SLURM_CLUSTERS")
+_PREFIXES_OF_ALL_COMMANDS = ("SLURM_HINT", "SLURM_CLUSTERS", "PYXIS_", "BATCHYARD_")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class JobOption(Option):
     field: str = ""
     flag_value: bool = True  # what a flag sets its field to
     job_only: bool = False
+    has_opposite: bool = False
 
 
 def _option(
@@ -169,6 +172,23 @@ _STREAMS_AND_ENVIRONMENT = (
     _option("export=names", "export", str, "variables to pass on: ALL, NONE, NIL or a list", "SBATCH_EXPORT SRUN_EXPORT_ENV SLURM_EXPORT_ENV", commands=[SBATCH, SRUN]),
     _option("propagate=limits", "propagate", parsers.propagated_limits, "resource limits to pass on", commands=[SBATCH, SRUN], implicit_value="all"),
 )
+_CONTAINERS = (
+    _option("container=bundle", "container_bundle", container.parse_bundle, "run in this OCI bundle, as oci.conf says", "SBATCH_CONTAINER SALLOC_CONTAINER SRUN_CONTAINER", takes_context=True),
+    _option("container-id=id", "container_id", values.parse_text, "a name to record for that container", "SBATCH_CONTAINER_ID SALLOC_CONTAINER_ID SRUN_CONTAINER_ID"),
+    _option("container-image=image", "container_image", container.parse_image, "run in this image: [REGISTRY#]IMAGE[:TAG], or a path", "PYXIS_CONTAINER_IMAGE", takes_context=True, is_extension=True),
+    _option("container-mounts=list", "container_mounts", container.parse_mounts, "directories and files to mount, as SOURCE[:TARGET[:ro]]", "PYXIS_CONTAINER_MOUNTS", takes_context=True, accumulates=True, is_extension=True),
+    _option("container-workdir=path", "container_work_dir", container.parse_work_dir, "working directory in the container", "PYXIS_CONTAINER_WORKDIR", is_extension=True),
+    _option("container-env=names", "container_job_variables", container.parse_variable_names, "variables whose value in the job beats the image's", "PYXIS_CONTAINER_ENV", accumulates=True, is_extension=True),
+    _option("container-name=name", "container_name", container.parse_name, "keep the container on its node under this name, or use the one kept", "PYXIS_CONTAINER_NAME", is_extension=True),
+    _option("container-engine=name", "container_engine", values.one_of(*ENGINES), "apptainer or podman; by default the first that the node has", is_extension=True),
+    _flag("container-mount-home", "container_mount_home", "mount your home directory, as by default", "PYXIS_CONTAINER_MOUNT_HOME", has_opposite=True, is_extension=True),
+    _flag("no-container-mount-home", "container_mount_home", "do not mount it", flag_value=False, is_extension=True),
+    _flag("container-remap-root", "container_remap_root", "appear as root in the container, with no more rights", "PYXIS_CONTAINER_REMAP_ROOT", has_opposite=True, is_extension=True),
+    _flag("no-container-remap-root", "container_remap_root", "appear as yourself, as by default", flag_value=False, is_extension=True),
+    _flag("container-writable", "container_writable", "allow changes to the container's files, as by default", "PYXIS_CONTAINER_WRITABLE", has_opposite=True, is_extension=True),
+    _flag("container-readonly", "container_writable", "allow none", "PYXIS_CONTAINER_READONLY", flag_value=False, has_opposite=True, is_extension=True),
+    _flag("no-container-entrypoint", "", "do not run the image's entry point, which is never run", is_extension=True),
+)
 _FOR_SBATCH = (
     _option("a,array=indexes", "", parsers.array, "run as an array, as in 0-15:4%2", "*ARRAY_INX", commands=[SBATCH]),
     _option("wrap=command", "", str, "run this shell command, and no script", commands=[SBATCH]),
@@ -180,7 +200,7 @@ _FOR_SBATCH = (
     _option("retry-on=list", "retry_on", retry.parse_causes, "only after these: failure, oom, timeout or node", commands=[SBATCH], is_extension=True),
     _option("retry-grow=list", "retry_grow", retry.parse_growth, "multiply what ran out, as in mem:2,time:1.5", commands=[SBATCH], is_extension=True),
     _flag("snapshot", "", "run from a frozen copy of the git work tree", commands=[SBATCH], is_extension=True),
-    _option("notify=URL", "", str, "send a summary to this Apprise URL when the job or array ends; repeatable", "*NOTIFY", commands=[SBATCH], is_extension=True, accumulates=True),
+    _option("notify=URL", "", notify.parse_url, "send a summary to this Apprise URL when the job or array ends; repeatable", "*NOTIFY", commands=[SBATCH], is_extension=True, accumulates=True),
     _option("kill-on-invalid-dep=yes|no", "kill_on_invalid_dependency", values.parse_boolean, "cancel it if a dependency can never be met", commands=[SBATCH]),
     _option("export-file=file", "", parsers.path_or_descriptor, "file or descriptor with the environment, separated by NULs", commands=[SBATCH]),
     _option("get-user-env=mode", "", str, "start from a login environment", "*GET_USER_ENV", commands=[SBATCH], implicit_value=""),
@@ -245,9 +265,11 @@ _REFUSED = (
     _refused("bb=spec", "there are no burst buffers", "*BURST_BUFFER"),
     _refused("bbf=file", "there are no burst buffers"),
     _refused("cluster-constraint=list", "there is no federation"),
-    _refused("container=path", "run the container's own command instead", "SBATCH_CONTAINER SALLOC_CONTAINER SRUN_CONTAINER"),
-    _refused("container-id=id", "run the container's own command instead"),
-    _refused("container-type=type", "run the container's own command instead"),
+    _refused("container-type=type", "use --container or --container-image", "SBATCH_CONTAINER_TYPE SALLOC_CONTAINER_TYPE SRUN_CONTAINER_TYPE"),
+    _unimplemented("container-entrypoint", "PYXIS_CONTAINER_ENTRYPOINT", refused="put the entry point before your command", is_extension=True),
+    _unimplemented("container-entrypoint-log", "PYXIS_CONTAINER_ENTRYPOINT_LOG", refused="put the entry point before your command", is_extension=True),
+    _unimplemented("container-save=path", "PYXIS_CONTAINER_SAVE", refused="--container-name keeps a container on its node", is_extension=True),
+    _unimplemented("container-unshare=list", "PYXIS_CONTAINER_UNSHARE", refused="a container shares its node's network, IPC and host name", is_extension=True),
     _refused("resources=list", "use --licenses"),
     _refused("mcs-label=label", "there are no MCS labels"),
     _refused("resv-ports[=count]", "ports are not reserved", "SLURM_RESV_PORTS"),
@@ -271,6 +293,7 @@ JOB_OPTIONS = (
     *_NODE_CHOICE,
     *_QUEUEING,
     *_STREAMS_AND_ENVIRONMENT,
+    *_CONTAINERS,
     *_FOR_SBATCH,
     *_FOR_SALLOC,
     *_FOR_SRUN,
@@ -290,7 +313,7 @@ def _for_command(option: JobOption, command: str) -> JobOption:
         return option
     prefixes = _VARIABLE_PREFIXES[command]
     names = [name.replace("*", prefixes[0]) for name in option.variables]
-    own_names = [name for name in names if name.startswith(prefixes) or name in _VARIABLES_OF_ALL_COMMANDS]
+    own_names = [name for name in names if name.startswith((*prefixes, *_PREFIXES_OF_ALL_COMMANDS))]
     return replace(option, variables=tuple(own_names))
 
 
@@ -311,4 +334,6 @@ def record_fields(table: OptionTable, option_values: OptionValues) -> RecordFiel
             fields[option.field] = value
         elif value:  # a flag's variable can turn it off
             fields[option.field] = option.flag_value
+        elif option.has_opposite:
+            fields[option.field] = not option.flag_value
     return fields

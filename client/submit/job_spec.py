@@ -14,6 +14,7 @@ from msgspec import Struct
 from batchyard.client import values
 from batchyard.client.errors import Failure
 from batchyard.client.submit import parsers, retry
+from batchyard.client.submit.container import build_container
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.lookalikes import lookalike_advice
 from batchyard.client.submit.parsers import RecordFields
@@ -56,6 +57,7 @@ def build_job_spec(
         name=job_name(fields, default_name),
         request=request,
         retry=retry.build_policy(fields),
+        container=build_container(fields),
         work_dir=working_directory(fields, context),
         command=recorded_command(command),
         submit_line=recorded_command(context.argv),

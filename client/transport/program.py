@@ -1,21 +1,6 @@
-"""What a step runs, and how: its Program, and the LaunchPayload that carries that to the nodes."""
-
-from typing import NamedTuple
+"""What a step runs, and how: its Program."""
 
 from batchyard.conf.records import Record
-
-
-class LaunchPayload(NamedTuple):
-    """The blobs of a submission or of a step, in the order in which they are sent and stored."""
-
-    program: bytes  # an encoded Program
-    environment: bytes  # packed variables
-    script: bytes = b""  # only a batch job has one
-
-    @classmethod
-    def of(cls, blobs: tuple[bytes, ...]) -> "LaunchPayload":
-        """A client may have sent more blobs than a node reads."""
-        return cls(*blobs[: len(cls._fields)])
 
 
 class StreamRoute(Record, frozen=True):

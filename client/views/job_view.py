@@ -10,6 +10,7 @@ from batchyard.client.views.context import ViewContext, group_name, user_name
 from batchyard.client.views.resources import gres_name, nonzero_tres, unbilled_tres
 from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import format_gres, format_licenses
+from batchyard.sched.model.container import Container
 from batchyard.sched.model.filenames import expand
 from batchyard.sched.model.job import Job, JobKind, JobState
 from batchyard.sched.model.reasons import PendingReason
@@ -44,6 +45,10 @@ class JobView(Struct, gc=False):
     @property
     def request(self) -> ResourceRequest:
         return self.job.spec.request
+
+    @property
+    def container(self) -> Container | None:
+        return self.job.spec.container
 
     @property
     def task_list(self) -> str:
@@ -238,6 +243,10 @@ class StepView(Struct, gc=False):
     @property
     def request(self) -> ResourceRequest:
         return self.step.spec.request
+
+    @property
+    def container(self) -> Container | None:
+        return self.parent.container if self.is_batch else self.step.spec.container
 
     @property
     def is_batch(self) -> bool:

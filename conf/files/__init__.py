@@ -21,6 +21,7 @@ no effect here. Reading goes on after an error, so that one run reports every pr
     partitions      PartitionName and NodeSet lines, and `scontrol update partition`
     topology        topology.conf
     cgroup          cgroup.conf
+    oci             oci.conf
     other_files     the files that Slurm reads and that have no effect here
     reference       every key and file with its support level, for the docs
 """

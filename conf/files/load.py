@@ -19,6 +19,7 @@ from batchyard.conf.files.nodes import (
     build_node_types,
     define_nodes,
 )
+from batchyard.conf.files.oci import read_oci_conf
 from batchyard.conf.files.other_files import classify_other_files
 from batchyard.conf.files.parameters import MEMORY_MEASURES
 from batchyard.conf.files.partitions import NODE_SET, PARTITION, NodeSetResolver, build_partitions
@@ -173,6 +174,7 @@ def _build_config(path: str, report: ConfReport) -> Config:
         node_sets=tuple(resolver.node_sets.values()),
         power_actions=power_actions,
         accepted_losses=values.value("AcceptLoss", ()),
+        oci=read_oci_conf(reader, report),
     )
     check_metrics(settings, values, report)
     topology.check_tree(config, report)

@@ -47,7 +47,6 @@ FILES = {
     "acct_gather.conf": harmless("energy, network and file system use and profiles are not recorded"),
     "ext_sensors.conf": RETIRED,
     "fake_gpus.conf": WORKS,
-    "oci.conf": loss("no job runs in a container, and --container is refused"),
     "resources.yaml": loss("its resources are not counted, and --resources is refused"),
     "scrun.lua": harmless("there is no scrun"),
     **same_support("slurm.jwks slurm.key", harmless("daemons share batchyard.key instead")),

@@ -9,12 +9,13 @@ from batchyard.conf.files.gres import GRES
 from batchyard.conf.files.ignored_keys import NO_SPANK
 from batchyard.conf.files.key_table import Key
 from batchyard.conf.files.load import LINE_TABLES
+from batchyard.conf.files.oci import OCI
 from batchyard.conf.files.power import HELPERS
 from batchyard.conf.files.settings import SETTINGS
 from batchyard.conf.files.support import UNKNOWN, Support, loss
 from batchyard.conf.files.topology import TOPOLOGY, UNIT_TABLES
 
-TABLES = (SETTINGS, *LINE_TABLES, GRES, CGROUP, HELPERS, *UNIT_TABLES.values(), TOPOLOGY)
+TABLES = (SETTINGS, *LINE_TABLES, GRES, CGROUP, OCI, HELPERS, *UNIT_TABLES.values(), TOPOLOGY)
 
 
 class ReferenceEntry(NamedTuple):

@@ -21,7 +21,7 @@ from batchyard.daemon.slurmstepd.containment.confinement import allocates_memory
 from batchyard.daemon.slurmstepd.containment.devices import MASKS, is_device_file
 from batchyard.daemon.slurmstepd.context import NodeContext
 
-_COMMANDS = "batchyard sacct sacctmgr salloc sbatch scancel scontrol sdiag sinfo sprio squeue srun sshare sstat"
+_COMMANDS = "batchyard sacct sacctmgr salloc sbatch scancel scontrol sdiag seff sinfo sprio squeue srun sshare sstat"
 _RESOURCE_OF_CONTROLLER = {cgroups.CPUSET: "cores", cgroups.DEVICES: "devices", cgroups.MEMORY: "memory"}
 
 
@@ -52,6 +52,7 @@ def make_context(config: Config, name: str, devices: tuple[Device, ...]) -> Node
         memory=node.hardware.memory,
         switches=switches_above(config, name),
         virtual_nodes=_virtual_nodes(config, node),
+        oci=config.oci,
     )
     return with_confinement(context)
 

@@ -8,6 +8,7 @@ In the order of a launch:
     binding         Chooses each task's GPUs and CPUs.
     tasks           Starts the tasks and reaps them.
     stdio/          Connects their streams to files, to a terminal or to srun.
+    snapshot        Runs a batch script in the frozen copy of `sbatch --snapshot`.
     runtimes/       Where the tasks run: a runtime prepares for them, wraps each, and cleans up.
     exec            An ExecSpec holds all that one process needs, and `spawn` forks and executes it.
     accounting      Measures what the tasks use, and enforces OverMemoryKill.

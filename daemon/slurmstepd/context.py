@@ -8,7 +8,7 @@ import re
 
 from msgspec import field
 
-from batchyard.conf.records import CgroupConf, Device, Record, Settings
+from batchyard.conf.records import CgroupConf, Device, OciConf, Record, Settings
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.step import StepKey, StepResult
@@ -54,6 +54,7 @@ class NodeContext(Record, frozen=True):
     scope: str = ""  # the cgroup of the systemd scope that holds the node's jobs, if there is one
     virtual_nodes: tuple[str, ...] = ()  # on a virtual cluster, the names that must lead to this machine in jobs
     host_aliases: str = ""  # the file for HOSTALIASES, where that is what makes those names resolve
+    oci: OciConf | None = None
 
     def step_directory(self, key: StepKey) -> str:
         return os.path.join(self.spool, step_directory_name(key))

@@ -5,7 +5,8 @@ child only reads the spec and makes system calls. All after the fork ends in an 
 
 1. As the supervisor's user: a session of its own, its streams, its cgroups and its CPUs.
 2. As the job's user: the working directory, the login environment, the task prologs and the resource limits.
-3. The search for the program, last, since a prolog may change PATH.
+3. The step's container, if it has one. The prologs are the node's programs, so they have run outside it.
+4. The search for the program, last, since a prolog or an image may change PATH.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # without the enums, whose pages a child would have to copy
@@ -16,11 +17,12 @@ import os
 import pwd
 import resource
 import termios
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 from msgspec import Struct
 
+from batchyard.daemon.slurmstepd import linux
 from batchyard.daemon.slurmstepd.containment import cgroups
 from batchyard.sched.model.environment import Variables, unpack
 from batchyard.sched.model.job import Identity
@@ -46,6 +48,13 @@ class TaskFds(NamedTuple):
     pmi: int | None = None  # keeps its number
 
 
+class ContainerEntry(NamedTuple):
+    """How a process enters a container that is running."""
+
+    pid: int  # of the process whose namespaces and working directory it takes
+    variables: Variables  # the container's own, which replace the process's
+
+
 class ExecSpec(Struct, frozen=True, kw_only=True, gc=False):
     """All that one process needs."""
 
@@ -65,6 +74,8 @@ class ExecSpec(Struct, frozen=True, kw_only=True, gc=False):
     prologs: Sequence[bytes]  # task prologs, which run in order and may change the environment
     script_interpreter: bytes | None  # if the program is a batch script: what to blame if it cannot be executed
     cgroups: Sequence[str] = ()  # the directories of those to join
+    container: ContainerEntry | None = None
+    prepare_work_dir: Callable[[], None] | None = None  # called in the child, as the user; a snapshot needs it
 
 
 def spawn(spec: ExecSpec, error_fd: int | None = None) -> int:
@@ -104,6 +115,14 @@ def acting_as(user: Identity | None) -> Iterator[None]:
         os.setgroups(own_groups)
 
 
+def become(user: Identity | None) -> None:
+    """Give a child of the supervisor the user's rights, for good."""
+    if user and _must_switch_to(user):
+        os.setgroups(user.groups)
+        os.setgid(user.gid)
+        os.setuid(user.uid)
+
+
 def _must_switch_to(user: Identity) -> bool:
     """Raises OSError if this process would have to, and cannot."""
     if os.getuid() != 0:
@@ -135,11 +154,10 @@ def _set_up_child(spec: ExecSpec) -> None:
         except OSError:
             os.write(2, f"slurmstepd: error: cannot bind to the CPUs {sorted(spec.cpus)}; not binding\n".encode())
 
-    if spec.user and _must_switch_to(spec.user):
-        os.setgroups(spec.user.groups)
-        os.setgid(spec.user.gid)
-        os.setuid(spec.user.uid)
+    become(spec.user)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    if spec.prepare_work_dir:
+        spec.prepare_work_dir()
     _enter_work_dir(spec)
 
 
@@ -166,6 +184,8 @@ def _execute(spec: ExecSpec) -> NoReturn:
         _run_task_prolog(prolog, variables)
     for limit in spec.resource_limits:
         resource.setrlimit(limit.resource, (limit.soft, limit.hard))
+    if spec.container:
+        _enter_container(spec.container, variables)
 
     name = spec.argv[0]
     search_path = os.fsencode(variables.get("PATH", "")) or spec.search_path or os.fsencode(os.defpath)
@@ -177,6 +197,15 @@ def _execute(spec: ExecSpec) -> NoReturn:
         else:
             what = f"cannot run the batch script with its interpreter {os.fsdecode(spec.script_interpreter)}"
         raise OSError(error.errno, f"{what}: {error.strerror}") from None
+
+
+def _enter_container(container: ContainerEntry, variables: Variables) -> None:
+    try:
+        linux.join_namespaces(container.pid)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot enter the container: {error.strerror}") from None
+    variables |= container.variables
+    variables["PWD"] = os.getcwd()
 
 
 def _find_program(name: bytes, search_path: bytes) -> bytes:

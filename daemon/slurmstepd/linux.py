@@ -56,9 +56,10 @@ def set_process_name(name: bytes) -> None:
     _prctl(_PR_SET_NAME, name, 0, 0, 0)
 
 
-def mount(source: str | None, target: str, flags: int) -> None:
+def mount(source: str | None, target: str, flags: int, file_system: str = "") -> None:
     encoded_source = None if source is None else os.fsencode(source)
-    _checked(_libc.mount(encoded_source, os.fsencode(target), None, ctypes.c_ulong(flags), None), f"mount {target}")
+    result = _libc.mount(encoded_source, os.fsencode(target), file_system.encode(), ctypes.c_ulong(flags), None)
+    _checked(result, f"mount {target}")
 
 
 def bind_mount(source: str, target: str) -> None:
@@ -67,16 +68,45 @@ def bind_mount(source: str, target: str) -> None:
 
 def unshare_mounts() -> None:
     """Later mounts of this process stay its own. An ordinary user also gets a user namespace, with the same ids."""
-    uid = os.getuid()
-    gid = os.getgid()
-    if uid == 0:
+    if os.getuid() == 0:
         _checked(_libc.unshare(_CLONE_NEWNS), "unshare")
+        mount(None, "/", _MS_REC | _MS_SLAVE)
     else:
-        _checked(_libc.unshare(_CLONE_NEWNS | _CLONE_NEWUSER), "unshare")
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
-            with open(f"/proc/self/{name}", "w") as file:
-                file.write(text)
+        unshare_user(os.getuid(), os.getgid())
+
+
+def unshare_user(uid: int, gid: int) -> None:
+    """Make a user namespace in which this process has these ids and there are no others, and a mount namespace."""
+    files = {"setgroups": "deny", "uid_map": f"{uid} {os.getuid()} 1", "gid_map": f"{gid} {os.getgid()} 1"}
+    _checked(_libc.unshare(_CLONE_NEWNS | _CLONE_NEWUSER), "unshare")
+    for name, text in files.items():
+        with open(f"/proc/self/{name}", "wb") as file:
+            file.write(text.encode())
     mount(None, "/", _MS_REC | _MS_SLAVE)
+
+
+def join_namespaces(pid: int) -> None:
+    """Enter that process's user and mount namespaces, and its working directory. No module can be imported then."""
+    with contextlib.ExitStack() as stack:
+
+        def open_entry(name: str, flags: int) -> int:
+            fd = os.open(f"/proc/{pid}/{name}", flags)
+            stack.callback(os.close, fd)
+            return fd
+
+        namespaces = [open_entry(f"ns/{kind}", os.O_RDONLY) for kind in ("user", "mnt")]
+        work_dir = open_entry("cwd", os.O_PATH)
+        for namespace in namespaces:
+            setns(namespace)
+        os.fchdir(work_dir)
+
+
+def close_standard_streams() -> None:
+    """/dev/null takes their places, so that no later file gets their numbers."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in range(3):
+        os.dup2(null, fd)
+    os.close(null)
 
 
 def user_namespace_restriction() -> str | None:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchyard.client.transport.codec import decoder
-from batchyard.client.transport.program import LaunchPayload, Program
+from batchyard.client.transport.program import Program
 from batchyard.conf import accelerators
 from batchyard.conf.records import Device
 from batchyard.conf.values.binding import parse_cpu_binding, parse_tres_binding
@@ -26,10 +26,12 @@ from batchyard.daemon.slurmstepd.binding import TaskBinding, bind_tasks
 from batchyard.daemon.slurmstepd.context import SCRIPT_FILE, STEP_VARIABLE, NodeContext
 from batchyard.daemon.slurmstepd.exec import ExecSpec, ResourceLimit, TaskFds
 from batchyard.sched.model import environment, memory_fraction
+from batchyard.sched.model.container import Container
 from batchyard.sched.model.environment import Variables, devices_of, global_ids, gpu_fractions
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import LaunchStep
+from batchyard.sched.model.payload import Payload
 from batchyard.sched.model.resources import GpuFraction, NodeAllocation
 from batchyard.sched.model.step import BATCH_STEP, HOOKS, INTERACTIVE_STEP, PROLOG_STEP
 
@@ -64,19 +66,22 @@ class LocalStep:
         self.devices = devices_of(context.devices, self._gres)
         self.user: Identity | None = None if self.is_hook else self.job.owner  # None is the daemon's own
         self.script = b""  # of a batch job
+        self.submitted_environment: Variables = {}  # the first layer of each task's
 
         if self.is_hook:
             self.program = Program(work_dir=b"/")
             self.tasks = [self._hook_task()]
         elif self.is_batch:
-            payload = LaunchPayload.of(launch.blobs)
+            payload = Payload.of(launch.blobs)
             self.script = payload.script
             self.program = _decode_program(payload.program)
-            self.tasks = [self._batch_task(self._node_environment(payload.environment))]
+            self.submitted_environment = self._unpack_submitted(payload)
+            self.tasks = [self._batch_task(self._node_environment())]
         else:
-            payload = LaunchPayload.of(launch.blobs)
+            payload = Payload.of(launch.blobs)
             self.program = _decode_program(payload.program)
-            self.tasks = self._srun_tasks(self._node_environment(payload.environment))
+            self.submitted_environment = self._unpack_submitted(payload)
+            self.tasks = self._srun_tasks(self._node_environment())
 
     @property
     def job_allocation(self) -> NodeAllocation:
@@ -131,6 +136,26 @@ class LocalStep:
         """A task epilog has its task's environment, but is not bound to its CPUs, and has no prolog."""
         variables = task.environment | {"SLURM_SCRIPT_CONTEXT": "epilog_task"}
         return replace(self.exec_spec(Task(task.rank, [epilog], variables), fds), prologs=())
+
+    def service_spec(self, task: Task, fds: TaskFds) -> ExecSpec:
+        """For a process of a runtime. It runs as the job's user, but takes nothing from the job's Program."""
+        return ExecSpec(
+            argv=task.argv,
+            environment=task.environment,
+            fds=fds,
+            user=self.user,
+            work_dir=b"/",
+            requires_work_dir=True,
+            search_path=b"",
+            resource_limits=(),
+            cpus=None,
+            controlling_terminal=False,
+            login_environment=False,
+            commands_directory="",
+            notices=(),
+            prologs=(),
+            script_interpreter=None,
+        )
 
     def _task_prologs(self) -> list[bytes]:
         """The programs that run before each task: the administrator's, and then the user's."""
@@ -258,11 +283,13 @@ class LocalStep:
 
     # The layers of a task's environment
 
-    def _node_environment(self, packed_user_environment: bytes) -> Variables:
+    def _unpack_submitted(self, payload: Payload) -> Variables:
+        return environment.without_device_variables(environment.unpack(payload.environment), self.job)
+
+    def _node_environment(self) -> Variables:
         """The user's variables, the job's and the node's."""
         context = self.context
-        variables = environment.without_device_variables(environment.unpack(packed_user_environment), self.job)
-        variables |= environment.job_variables(self.job, context.settings.cluster_name)
+        variables = self.submitted_environment | environment.job_variables(self.job, context.settings.cluster_name)
         variables |= self._cluster_variables()
         variables |= {
             "SLURM_NODEID": str(self.node_id),
@@ -325,6 +352,11 @@ class LocalStep:
             if not has_gone and not held_files.issuperset(device.files):
                 denied.append(device)
         return denied
+
+
+def container_of(launch: LaunchStep) -> Container | None:
+    """A batch script runs in its job's container, and the administrator's prolog and epilog in none."""
+    return launch.job.spec.container if launch.step.id == BATCH_STEP else launch.step.spec.container
 
 
 def _interpreter_of(script: bytes) -> bytes:

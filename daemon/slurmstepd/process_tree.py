@@ -61,11 +61,12 @@ class ProcessTree:
         for pid, stat in _all_processes():
             self._children.setdefault(int(stat[_PARENT]), []).append(pid)
 
-    def descendants(self, pid: int) -> Iterator[int]:
-        """Parents come before their children."""
+    def descendants(self, pid: int, spared: Container[int] = ()) -> Iterator[int]:
+        """Parents come before their children. The `spared` processes are left out, with their own descendants."""
         generation = [pid]
         while generation:
-            generation = [child for parent in generation for child in self._children.get(parent, ())]
+            children = (child for parent in generation for child in self._children.get(parent, ()))
+            generation = [child for child in children if child not in spared]
             yield from generation
 
     def measure(self, root: int) -> dict[str, int]:
@@ -118,9 +119,9 @@ def send_signal(pid: int, number: int) -> bool:
     return True
 
 
-def signal_descendants(*numbers: int) -> None:
+def signal_descendants(*numbers: int, spared: Container[int] = ()) -> None:
     """Parents come first, so that a shell has its signal before it sees its child die of the same."""
-    pids = list(ProcessTree().descendants(os.getpid()))
+    pids = list(ProcessTree().descendants(os.getpid(), spared))
     for number in numbers:
         for pid in pids:
             send_signal(pid, number)
@@ -142,6 +143,14 @@ def kill_children(spared: Container[int] = ()) -> bool:
             if group > 1 and group != own_group:
                 send_signal(-group, signal.SIGKILL)
     return found
+
+
+def reap_zombies() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            pid, _ = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                return
 
 
 def step_tag(step_directory: str) -> int:

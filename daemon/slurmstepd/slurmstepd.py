@@ -9,7 +9,6 @@ gone it keeps that step's socket open, which slurmd waits on. It outlives slurmd
 Its processes are found by this module's name, and by the spool as their argument: see client/process_table.py.
 """
 
-import contextlib
 import gc
 import os
 import signal
@@ -68,7 +67,7 @@ class SupervisorPool:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         found_any = process_tree.kill_children(spared=set(self._workers.pids.values()))
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        _reap_zombies()
+        process_tree.reap_zombies()
         if not found_any:
             for supervisor in self._dead_supervisors:
                 self._listeners.pop(supervisor).close()
@@ -83,14 +82,6 @@ class SupervisorPool:
             supervisor = Supervisor(self._context, listener)
             supervisor.run()
             if not supervisor.process_is_reusable:
-                return
-
-
-def _reap_zombies() -> None:
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            pid, _ = os.waitpid(-1, os.WNOHANG)
-            if pid == 0:
                 return
 
 

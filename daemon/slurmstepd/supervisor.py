@@ -4,7 +4,7 @@ A Supervisor talks to slurmd, which may restart and connect again at any time. I
 stages, with or without slurmd:
 
 1. Launch. Work out the tasks, make the result file and prepare the runtime.
-2. Start the tasks: at once, or when the step's srun says so.
+2. Start the runtime, which may have to fetch an image, and then the tasks: at once, or when the step's srun says so.
 3. Run. Pass signals on, suspend and resume, sample the usage, and enforce the time limit and OverMemoryKill.
 4. Stop, if the step is told to: SIGTERM, and SIGKILL after KillWait.
 5. End, once the last process has gone and srun has taken the last output. Write the result, and report it.
@@ -32,8 +32,9 @@ from batchyard.daemon.slurmstepd.accounting import MemoryLimitCheck
 from batchyard.daemon.slurmstepd.containment.devices import MASKS
 from batchyard.daemon.slurmstepd.context import RESULT_FILE, NodeContext, describe_error, node_failure, spool_failure
 from batchyard.daemon.slurmstepd.exec import acting_as
-from batchyard.daemon.slurmstepd.local_step import LocalStep
+from batchyard.daemon.slurmstepd.local_step import LocalStep, container_of
 from batchyard.daemon.slurmstepd.runtimes.base import TaskRuntime
+from batchyard.daemon.slurmstepd.runtimes.container import ContainerRuntime, with_device_confinement
 from batchyard.daemon.slurmstepd.runtimes.host import HostRuntime
 from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
 from batchyard.daemon.slurmstepd.tasks import TaskGroup
@@ -54,6 +55,7 @@ _decode_command = decoder(AnyStepCommand | GpuReadings)
 
 _LAUNCH_FAILURE = Exit(0, 53)  # as in Slurm
 _NODE_IS_EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE)
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
 _CANCEL_CAUSES = {
     JobState.TIMEOUT: " DUE TO TIME LIMIT",
     JobState.NODE_FAIL: " DUE TO NODE FAILURE",
@@ -66,6 +68,7 @@ _SHUTDOWN_KILL_WAIT = 2  # stands for KillWait when the supervisor itself is tol
 _HOOK_KILL_WAIT = 1  # stands for KillWait in a prolog or an epilog
 _KILL_INTERVAL = 1  # between the rounds of SIGKILL
 _FIRST_SAMPLE_DELAY = 1
+_SLOW_START = 10  # after which the user is told why no task has started
 _MEMORY_CHECK_INTERVAL = 30  # where JobAcctGatherFrequency turns sampling off
 
 
@@ -130,9 +133,12 @@ class Supervisor:
     def _launch(self, launch: LaunchStep) -> None:
         key = launch.step.key
         process_tree.tag_descendants(self._context.step_directory(key))
+        container = container_of(launch)
+        if container:
+            self._context = with_device_confinement(self._context)
         try:
             local = LocalStep(self._context, launch)
-            runtime = HostRuntime(local)
+            runtime = ContainerRuntime(self._loop, local, container) if container else HostRuntime(local)
             step = StepRun(self._loop, local, runtime, self._finish)
         except (OSError, ValueError, LookupError, MalformedMessage) as error:
             self._finish(StepResult(key, _LAUNCH_FAILURE, failure=describe_error(error)))
@@ -200,11 +206,13 @@ class StepRun:
         self._loop = loop
         self._local = local
         self._settings = local.context.settings
+        self._runtime = runtime
         self._on_result = on_result
         self._stdio = StepStdio(loop, local, self._on_srun_message, self._on_srun_gone)
         self.tasks = TaskGroup(loop, local, runtime, self._stdio, self._on_tasks_gone)
         self._kill_wait = _HOOK_KILL_WAIT if local.is_hook else self._settings.kill_wait
         self._awaits_start = True  # until the tasks have been started, or never will be
+        self._runtime_is_started = False
         self._is_suspended = False
         self._is_stopping = False
         self._timed_out = False
@@ -221,15 +229,15 @@ class StepRun:
             except (OSError, ValueError) as error:
                 self._fail_to_start(error)
         elif not desired.stop:
-            self._start_tasks()
+            self._start_runtime()
         self._apply_state(desired)
 
     def handle(self, command: AnyStepCommand | GpuReadings) -> None:
         match command:
             case SetStepState():
                 self._apply_state(command)
-            case SignalStep() if command.children:
-                process_tree.signal_descendants(command.signal)
+            case SignalStep() if command.children or self._awaits_start:
+                self._signal_all(command.signal)
             case SignalStep():
                 for pid in self.tasks.running:
                     process_tree.send_signal(pid, command.signal)
@@ -244,10 +252,10 @@ class StepRun:
 
     def _on_srun_message(self, message: step_io.FromSrun) -> None:
         match message:
-            case step_io.StartTasks() if self._awaits_start:
-                self._start_tasks()
+            case step_io.StartTasks() if self._awaits_start and not self._runtime_is_started:
+                self._start_runtime()
             case step_io.SignalTasks():
-                process_tree.signal_descendants(message.signal)
+                self._signal_all(message.signal)
             case step_io.TerminateTasks():
                 self.stop(None, self._kill_wait)
 
@@ -261,12 +269,33 @@ class StepRun:
 
     # Starting
 
+    def _start_runtime(self) -> None:
+        self._runtime_is_started = True
+        try:
+            self._stdio.open_error_file()
+        except (OSError, ValueError) as error:
+            self._fail_to_start(error)
+            return
+        self._runtime.start(self._start_tasks, self._on_runtime_failure)
+        if self._awaits_start:
+            self._loop.after(_SLOW_START, self._announce_slow_start)
+
+    def _announce_slow_start(self) -> None:
+        if self._awaits_start:
+            self._stdio.show_progress(f"preparing the container on {self._local.context.node}")
+
+    def _on_runtime_failure(self, error: OSError) -> None:
+        if self._awaits_start:
+            self._fail_to_start(error, notify=self._local.is_batch)  # srun shows the failure in the step's result
+
     def _start_tasks(self) -> None:
+        if not self._awaits_start:  # the step was stopped while its runtime started
+            return
         self._awaits_start = False
         try:
             self.tasks.start()
             if self._is_suspended:
-                process_tree.signal_descendants(signal.SIGSTOP)
+                self.tasks.signal_all(signal.SIGSTOP)
         except (OSError, ValueError) as error:
             self._fail_to_start(error)
             return
@@ -276,20 +305,28 @@ class StepRun:
             self._memory_check = MemoryLimitCheck(self._local)
             self._loop.after(_FIRST_SAMPLE_DELAY, self._check_memory)
 
-    def _fail_to_start(self, error: Exception) -> None:
+    def _fail_to_start(self, error: Exception, notify: bool = True) -> None:
         self._awaits_start = False
         self._start_error = error
-        self._stdio.notify_user(describe_error(error))
+        if notify:
+            self._stdio.notify_user(describe_error(error))
         self._kill()
         self.reap()
 
     # Running
 
+    def _signal_all(self, number: int) -> None:
+        """While the runtime starts there is no task to take a signal, so one that asks for the end stops the step."""
+        if not self._awaits_start:
+            self.tasks.signal_all(number)
+        elif self._runtime_is_started and number in _ENDING_SIGNALS:
+            self.stop(None, self._kill_wait)
+
     def _apply_state(self, desired: SetStepState) -> None:
         if desired.suspended != self._is_suspended and not self._is_stopping:
             self._is_suspended = desired.suspended
             for _ in range(2):  # the second round catches a child that was forked during the first
-                process_tree.signal_descendants(signal.SIGSTOP if desired.suspended else signal.SIGCONT)
+                self.tasks.signal_all(signal.SIGSTOP if desired.suspended else signal.SIGCONT)
         self._set_deadline(desired.deadline)
         if desired.stop:
             self.stop(desired.stop, self._kill_wait)
@@ -338,12 +375,14 @@ class StepRun:
         if self._awaits_start:
             self._awaits_start = False
             self.tasks.exit = Exit(0, signal.SIGTERM)
+            if cause and self._runtime_is_started and self._local.node_id == 0:
+                self._stdio.notify_user(self._cancellation_notice(cause))
             self._stdio.close_srun()  # srun may never answer, and there is no output for it to wait for
             self.reap()
         elif self.tasks.running:
             if cause and self._local.node_id == 0:
                 self._stdio.notify_user(self._cancellation_notice(cause))
-            process_tree.signal_descendants(signal.SIGCONT, signal.SIGTERM)
+            self.tasks.signal_all(signal.SIGCONT, signal.SIGTERM)
 
     def _cancellation_notice(self, cause: JobState) -> str:
         local = self._local
@@ -353,7 +392,7 @@ class StepRun:
 
     def _kill(self) -> None:
         """Send SIGKILL, again and again until the step has ended."""
-        process_tree.signal_descendants(signal.SIGKILL)
+        self.tasks.signal_all(signal.SIGKILL)
         if self._pending_result:  # srun has had its time to take the last output
             self._report_result()
         else:

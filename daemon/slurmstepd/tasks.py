@@ -1,21 +1,22 @@
 """A step's processes on this node, from their start until the last descendant has gone.
 
 Each task is followed by its task epilogs, one after the other. When all of those have ended, whatever they left running
-is killed. The step has ended only when the supervisor has no child at all, so no process outlives its resources.
+is killed, and then the runtime ends its own processes. The step has ended only when the supervisor has no child at all,
+so no process outlives its resources.
 """
 
 import contextlib
 import os
 import resource
 import signal
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from batchyard.client.transport import step_io
-from batchyard.client.transport.loop import Callback, EventLoop
+from batchyard.client.transport.loop import Callback, EventLoop, Timer
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.accounting import GpuUsage, ProcessUsage
 from batchyard.daemon.slurmstepd.context import HOOK_OUTPUT_FILE
-from batchyard.daemon.slurmstepd.exec import spawn
+from batchyard.daemon.slurmstepd.exec import ExecSpec, spawn
 from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
 from batchyard.daemon.slurmstepd.runtimes.base import TaskRuntime
 from batchyard.daemon.slurmstepd.stdio.pipes import OutputTail
@@ -24,6 +25,9 @@ from batchyard.sched.model.job import SUCCESS, Exit
 from batchyard.sched.model.step import OUT_OF_MEMORY, step_label, worst_exit
 from batchyard.sched.model.telemetry import GpuReadings
 from batchyard.sched.model.usage import Usage, merge_usage
+
+if TYPE_CHECKING:
+    from batchyard.daemon.slurmstepd.snapshot import SnapshotUse
 
 _USER_EPILOG_TIMEOUT = 5  # seconds
 _KILL_INTERVAL = 0.02  # seconds between the rounds that kill what the tasks have left
@@ -49,9 +53,11 @@ class TaskGroup:
         self._on_end = on_end
         self._epilogs: dict[int, _RunningEpilog] = {}  # by pid
         self._has_ended = False
+        self._kill_timer: Timer | None = None
         self._process_usage = ProcessUsage(local.context.node)
         self._gpu_usage = GpuUsage(local)
         self._hook_output: OutputTail | None = None
+        self._snapshot: SnapshotUse | None = None
         # A task that cannot be executed writes the reason into this pipe.
         self._error_reader, self._error_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -65,10 +71,17 @@ class TaskGroup:
                 fds = fds._replace(stdout=self._hook_output.fd, stderr=self._hook_output.fd)
             if fds.pmi is not None:
                 task.environment["PMI_FD"] = str(fds.pmi)
-            spec = self._runtime.wrap(self._local.exec_spec(task, fds))
+            spec = self._runtime.wrap(self._in_snapshot(self._local.exec_spec(task, fds)))
+            if self._snapshot:
+                self._snapshot.cgroups = spec.cgroups
             pid = spawn(spec, self._error_writer)
             self.running[pid] = task
             self._stdio.close_task_ends()
+        self._stdio.on_tasks_started()
+
+    def signal_all(self, *numbers: int) -> None:
+        """Send the signals to the tasks and to all that they have started."""
+        process_tree.signal_descendants(*numbers, spared=self._runtime.own_pids)
 
     def reap(self) -> None:
         """Collect the children that have ended, and tell srun which tasks those were."""
@@ -79,10 +92,15 @@ class TaskGroup:
             self._stdio.send_to_srun(step_io.TasksEnded(tuple(ranks), exit))
         if self.running or self._epilogs or self._has_ended:
             return
+        if has_children and self._snapshot and self._snapshot.is_leaving:
+            return
         if has_children:
-            process_tree.kill_children()
-            self._loop.after(_KILL_INTERVAL, self.reap)
-        else:
+            if not process_tree.kill_children(spared=self._runtime.own_pids):
+                self._runtime.stop()
+            if self._kill_timer:
+                self._kill_timer.cancel()
+            self._kill_timer = self._loop.after(_KILL_INTERVAL, self.reap)
+        elif not (self._snapshot and self._snapshot.start_leaving()):
             self._has_ended = True
             self._check_oom_kills()
             self._on_end()
@@ -109,11 +127,23 @@ class TaskGroup:
         os.close(self._error_reader)
         os.close(self._error_writer)
         self._runtime.clean_up()
+        if self._snapshot:
+            self._snapshot.close()
         output = self._hook_output.close() if self._hook_output else b""
         if output and self.exit.status:  # slurmd will log it
             path = os.path.join(self._local.directory, HOOK_OUTPUT_FILE)
             with contextlib.suppress(OSError), open(path, "wb") as file:
                 file.write(output)
+
+    def _in_snapshot(self, spec: ExecSpec) -> ExecSpec:
+        """Only the script is turned to the job's snapshot. Its steps inherit its directory."""
+        snapshot = self._local.job.spec.snapshot
+        if not (snapshot and self._local.is_batch):
+            return spec
+        from batchyard.daemon.slurmstepd.snapshot import SnapshotUse  # slow to import, and few jobs have one
+
+        self._snapshot = SnapshotUse(self._loop, self._local, snapshot, spec)
+        return self._snapshot.script_spec()
 
     def _wait_for_children(self, ranks_by_exit: dict[Exit, list[int]]) -> bool:
         """Add the tasks that have ended to `ranks_by_exit`. Returns whether any child is left."""
@@ -129,6 +159,8 @@ class TaskGroup:
                 self._on_task_end(task, rusage)
             elif epilog := self._epilogs.pop(pid, None):
                 self._start_next_epilog(epilog.task, epilog.later_epilogs)
+            else:
+                self._runtime.own_pids.discard(pid)
 
     def _on_task_end(self, task: Task, rusage: resource.struct_rusage) -> None:
         self._process_usage.record_end(task.rank, rusage)
@@ -163,7 +195,7 @@ class TaskGroup:
         epilog, *later_epilogs = epilogs
         try:
             spec = self._local.epilog_spec(task, epilog, self._stdio.open_null())
-            pid = spawn(self._runtime.wrap(spec))
+            pid = spawn(self._runtime.wrap_epilog(spec))
         except OSError:  # the task's result does not depend on its epilogs
             return
         self._epilogs[pid] = _RunningEpilog(task, later_epilogs)

@@ -16,9 +16,11 @@ from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.model import memory_fraction
 from batchyard.sched.model.bitmaps import set_bits
+from batchyard.sched.model.container import Container
+from batchyard.sched.model.filenames import follows_earlier_output
 from batchyard.sched.model.job import Exit, Job
 from batchyard.sched.model.resources import GpuFraction, ResourceRequest, Resources
-from batchyard.sched.model.step import INTERACTIVE_STEP, Step
+from batchyard.sched.model.step import BATCH_STEP, INTERACTIVE_STEP, Step
 
 Variables = dict[str, str]
 
@@ -37,6 +39,7 @@ _DEVICE_PREFIXES = (
 # Variables whose names begin like this were set by a job or one of its steps.
 _JOB_PREFIXES = (
     "SLURM_ARRAY_",
+    "SLURM_CONTAINER",
     "SLURM_CPU",
     "SLURM_DIST",
     "SLURM_EXPORT_ENV",
@@ -71,7 +74,7 @@ _JOB_PREFIXES = (
     *_DEVICE_PREFIXES,
     *PMI_VARIABLES,
 )
-_INTERACTIVE_STEP_ID = 4294967290  # as in Slurm
+_NUMERIC_STEP_IDS = {BATCH_STEP: 4294967291, INTERACTIVE_STEP: 4294967290}  # as in Slurm
 _YEAR = 365 * 86400  # seconds; a job without a time limit is said to end this long after its start
 
 
@@ -104,7 +107,18 @@ def without_device_variables(environ: Variables, job: Job) -> Variables:
     return kept
 
 
+def without_matching(environ: Variables, expression: str) -> Variables:
+    """Leave out each variable whose NAME=value the regular expression finds. The empty expression finds none."""
+    if not expression:
+        return environ
+    return {name: value for name, value in environ.items() if not re.search(expression, f"{name}={value}")}
+
+
 # The SLURM_* variables
+
+
+def numeric_step_id(step: int) -> int:
+    return _NUMERIC_STEP_IDS.get(step, step)
 
 
 def job_variables(job: Job, cluster_name: str) -> Variables:
@@ -134,6 +148,8 @@ def job_variables(job: Job, cluster_name: str) -> Variables:
         "SLURM_RESTART_COUNT": job.run or None,
         "SLURM_SUBMIT_HOST": spec.submit_host,
     }
+    if follows_earlier_output(job):  # the steps of a retry or rerun keep the earlier runs' output too
+        values["SLURM_OPEN_MODE"] = "a"
     if job.array_id:
         first_task, _, stride = spec.array[0]
         _, last_task, _ = spec.array[-1]
@@ -182,13 +198,14 @@ def allocation_variables(job: Job) -> Variables:
         cpus_per_task = request.cpus_per_task or 1
         tasks_per_node = [max(1, on_node.cpu_count // cpus_per_task) for on_node in job.placement]
         ntasks = None
-    return request_variables(request) | _count_variables(tasks_per_node, ntasks)
+    variables = request_variables(request) | _count_variables(tasks_per_node, ntasks)
+    return variables | _container_variables(job.spec.container)
 
 
 def step_variables(step: Step, keep_counts: bool) -> Variables:
     """With `keep_counts`, as under --preserve-env, the job's counts of nodes and tasks are left as they are."""
     tasks_per_node = [on_node.tasks for on_node in step.placement]
-    step_id = _INTERACTIVE_STEP_ID if step.id == INTERACTIVE_STEP else step.id
+    step_id = numeric_step_id(step.id)
     variables = _as_variables(
         {
             "SLURM_STEP_ID": step_id,
@@ -201,7 +218,7 @@ def step_variables(step: Step, keep_counts: bool) -> Variables:
     )
     if not keep_counts:
         variables |= _count_variables(tasks_per_node, step.ntasks)
-    return variables
+    return variables | _container_variables(step.spec.container)
 
 
 def hook_variables(job: Job, cluster_name: str, script_context: str) -> Variables:
@@ -229,6 +246,12 @@ def hook_variables(job: Job, cluster_name: str, script_context: str) -> Variable
 def _as_variables(values: dict[str, object]) -> Variables:
     """A variable whose value is None or empty stays unset."""
     return {name: str(value) for name, value in values.items() if value is not None and value != ""}
+
+
+def _container_variables(container: Container | None) -> Variables:
+    if not container:
+        return {}
+    return _as_variables({"SLURM_CONTAINER": os.fsdecode(container.bundle), "SLURM_CONTAINER_ID": container.id})
 
 
 def _count_variables(tasks_per_node: list[int], ntasks: int | None) -> Variables:

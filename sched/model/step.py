@@ -8,6 +8,7 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from batchyard.conf.records import Record
+from batchyard.sched.model.container import Container
 from batchyard.sched.model.job import SUCCESS, Exit, JobState
 from batchyard.sched.model.resources import Count, Placement, ResourceRequest
 from batchyard.sched.model.usage import Usage
@@ -75,6 +76,7 @@ class StepSpec(Record, frozen=True):
     srun_pid: int = 0
     parent: int | None = None  # the step that this srun runs in
     interactive: bool = False  # is to salloc's shell what the batch step is to a script
+    container: Container | None = None
 
 
 class Step(Struct, omit_defaults=True, gc=False):

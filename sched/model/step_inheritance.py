@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from batchyard.sched.model.container import Container
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.validation import Options, has_gpus_in_gres, without_overridden
@@ -85,6 +86,14 @@ def is_exact(request: ResourceRequest, asked_for_exact: bool, own_job: bool) -> 
     if own_job and request.exclusive and not has_task_count:
         return False  # the one task on each whole node is to have all its CPUs
     return asked_for_exact
+
+
+def inherited_container(job: Job, is_interactive: bool) -> Container | None:
+    """For a step that names none. As in Slurm, of srun's steps only the interactive one runs in its job's bundle."""
+    container = job.spec.container
+    if container and container.bundle and not is_interactive:
+        return None
+    return container
 
 
 class InheritedGres(NamedTuple):

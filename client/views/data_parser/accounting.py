@@ -99,6 +99,7 @@ def _dump_job(row: AccountingRow) -> JsonObject:
             "id": spec.association,
         },
         "comment": {"administrator": spec.admin_comment, "job": spec.comment, "system": job.failure},
+        "container": SACCT_FIELDS["Container"].text(row),
         "derived_exit_code": dump_exit_code(job.derived_exit),
         "exit_code": dump_exit_code(job.exit),
         "flags": _start_flags(job),

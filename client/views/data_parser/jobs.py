@@ -27,6 +27,8 @@ _JOB_PLAIN = {
     "cluster": "Cluster",
     "command": "Command",
     "comment": "Comment",
+    "container": "Container",
+    "container_id": "ContainerID",
     "cpus_per_tres": "cpus-per-tres",
     "current_working_directory": "WorkDir",
     "dependency": "Dependency",

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from batchyard.client.views.accounting_row import AccountingRow
 from batchyard.client.views.field import Field, FieldTable, plain_text, time_field, unset_field
-from batchyard.client.views.fields.job import JOB_FIELDS
+from batchyard.client.views.fields.job import JOB_FIELDS, container_location
 from batchyard.client.views.resources import format_devices_by_node
 from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.filenames import sluid
@@ -225,7 +225,7 @@ SACCT_FIELDS = _alphabetical_table(
     _field("Cluster", 10, lambda row: row.context.cluster_name),
     _from_squeue("Comment", 14),
     _from_squeue("Constraints", 19, "Feature"),
-    _blank("Container", 19),
+    _field("Container", 19, lambda row: container_location(row.view)),
     _field("CPUTime", 10, lambda row: row.cpu_seconds, format_duration),
     _field("CPUTimeRAW", 10, lambda row: row.cpu_seconds),
     _blank("DBIndex", -10),

@@ -29,6 +29,16 @@ def _request_field(
     return Field(name, heading, lambda view: get(view.request), letter, unset)
 
 
+def container_location(view: JobView | StepView) -> bytes:
+    """The bundle, as in Slurm, or else the image."""
+    return view.container.bundle or view.container.image if view.container else b""
+
+
+def _container_id(view: JobView | StepView) -> str:
+    """From --container-id, or else from --container-name."""
+    return view.container.id or view.container.name if view.container else ""
+
+
 def _cpus_per_tres(request: ResourceRequest) -> str:
     return f"gres/gpu:{request.cpus_per_gpu}" if request.cpus_per_gpu else ""
 
@@ -151,8 +161,8 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     unset_field("ClusterFeature", "CLUSTER_FEATURES"),
     Field("Command", "COMMAND", lambda v: v.job.spec.command, "o"),
     Field("Comment", "COMMENT", lambda v: v.job.spec.comment, "k"),
-    unset_field("Container", "CONTAINER"),
-    unset_field("ContainerID", "CONTAINER_ID"),
+    Field("Container", "CONTAINER", container_location),
+    Field("ContainerID", "CONTAINER_ID", _container_id),
     unset_field("ContainerType", "CONTAINER_TYPE"),
     Field("Contiguous", "CONTIGUOUS", lambda v: int(v.request.contiguous), "O"),
     Field("Cores", "CORES_PER_SOCKET", lambda v: v.request.cores_per_socket or None, "I", "*"),
@@ -312,8 +322,8 @@ STEP_FIELDS: FieldTable[StepView] = FieldTable(
     Field("ArrayJobID", "ARRAY_JOB_ID", lambda v: v.parent.job.array_id),
     Field("ArrayTaskID", "ARRAY_TASK_ID", lambda v: v.parent.task, unset="N/A"),
     Field("Cluster", "CLUSTER", lambda v: v.context.cluster_name),
-    unset_field("Container", "CONTAINER"),
-    unset_field("ContainerID", "CONTAINER_ID"),
+    Field("Container", "CONTAINER", container_location),
+    Field("ContainerID", "CONTAINER_ID", _container_id),
     unset_field("ContainerType", "CONTAINER_TYPE"),
     unset_field("CPUFreq", "CPU_FREQ", "Unknown"),
     _request_field("cpus-per-tres", _cpus_per_tres, NULL),

@@ -27,6 +27,7 @@ from batchyard.daemon.slurmstepd.stdio.pipes import InputWriter, OutputReader, w
 _decode_from_srun = decoder(step_io.FromSrun)
 _PROMPT_TIMEOUT = 0.2  # seconds after which a lone task's prompt or progress bar is shown without its newline
 _FIFO_TIMEOUT = 5  # seconds, for the reader of a FIFO that takes labelled output
+_MAX_EARLY_INPUT = 100  # messages; srun sends one piece of input and then waits, so the others only resize
 _TERMINAL_EOF = b"\x04"  # a terminal's end of file is a key, ^D
 _OUTPUT_MODES = 1  # the index of oflag in what tcgetattr returns
 
@@ -59,6 +60,8 @@ class StepStdio:
         self._srun: Channel | None = None
         self._srun_is_remote = False
         self._input_is_unacknowledged = False
+        # What srun has sent for tasks that wait for their container. None once they have started.
+        self._early_input: list[step_io.FromSrun] | None = []
 
     # The connection to srun
 
@@ -87,6 +90,15 @@ class StepStdio:
             with contextlib.suppress(OSError):
                 write_with_timeout(self._stderr_file, os.fsencode(f"slurmstepd: error: {text}\n"), timeout=0)
 
+    def show_progress(self, text: str) -> None:
+        """The same for a line that is no error."""
+        line = os.fsencode(f"slurmstepd: {text}\n")
+        if self._srun:
+            self._srun.send(step_io.TaskOutput(self._local.tasks[0].rank, STDERR, line))
+        elif self._stderr_file is not None:
+            with contextlib.suppress(OSError):
+                write_with_timeout(self._stderr_file, line, timeout=0)
+
     def flush_to_srun(self, then: Callback) -> None:
         """Call `then` when all that was sent has reached srun.
 
@@ -109,6 +121,9 @@ class StepStdio:
     def _receive(self, message: step_io.FromSrun) -> None:
         terminal = self._writers.get((0, STDIN)) if self._local.program.terminal else None
         match message:
+            case step_io.TaskInput() | step_io.ResizeTerminal() if self._early_input is not None:
+                if len(self._early_input) < _MAX_EARLY_INPUT:
+                    self._early_input.append(message)
             case step_io.TaskInput():
                 data = _TERMINAL_EOF if terminal and not message.data else message.data
                 for (rank, stream), writer in self._writers.items():
@@ -148,6 +163,17 @@ class StepStdio:
         return [reader for readers in self._readers.values() for reader in readers]
 
     # The streams of each task
+
+    def open_error_file(self) -> None:
+        """Give the notices of a batch step somewhere to go before its script starts. Raises OSError."""
+        if self._local.is_batch:
+            self._open_output(0, STDERR)
+
+    def on_tasks_started(self) -> None:
+        early_input = self._early_input or []
+        self._early_input = None
+        for message in early_input:
+            self._receive(message)
 
     def open_for_task(self, rank: int) -> TaskFds:
         """Raises OSError. Call `close_task_ends` once the task has been forked."""

@@ -21,6 +21,7 @@ from batchyard.client.transport.codec import decoder, encode
 from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.conf.records import Gres
 from batchyard.sched.model import environment
+from batchyard.sched.model.container import Container
 from batchyard.sched.model.job import Identity, Job, JobKind, JobSpec, WarningSignal
 from batchyard.sched.model.resources import NodeAllocation, ResourceRequest
 from batchyard.sched.model.step import StepSpec
@@ -125,7 +126,9 @@ def test_refusals(line, message):
 def test_every_row_of_the_table_names_a_field_that_is_read():
     """A record takes the fields that it has, so a misspelt one would be dropped without a word."""
     of_records = {name for kind in (JobSpec, ResourceRequest, StepSpec, Program) for name in kind.__struct_fields__}
-    of_commands = "clusters export fallbacks gpus_per_node immediate kill_on_bad_exit mpi selector wait"
+    of_records |= {f"container_{name}" for name in Container.__struct_fields__}
+    of_commands = """clusters export fallbacks gpus_per_node immediate kill_on_bad_exit mpi retries retry_grow retry_on
+        selector wait"""
     named = {getattr(option, "field", "") for each in (sbatch, salloc, main) for option in each.COMMAND.options}
     assert named - of_records == {"", *of_commands.split()}
 
@@ -200,8 +203,8 @@ def test_the_variable_of_an_unsupported_option_is_not_passed_over(monkeypatch, c
     monkeypatch.setenv("SBATCH_DELAY_BOOT", "5")
     batch("")
     assert "--delay-boot has no effect" in capfd.readouterr().err
-    monkeypatch.setenv("SBATCH_CONTAINER", "/image")
-    assert "--container is not supported" in refusal(batch, "")
+    monkeypatch.setenv("SBATCH_CONTAINER_TYPE", "tmpfs")
+    assert "--container-type is not supported" in refusal(batch, "")
 
 
 def test_the_dependency_variable_keeps_tasks_and_delays():

@@ -15,7 +15,7 @@ from batchyard.conf.files.support import UNKNOWN, SupportLevel
 
 ROOT = Path(__file__).resolve().parents[3]
 # Those of Slurm's section 5 that have no table of keys.
-OTHER_PAGES = """acct_gather.conf burst_buffer.conf ext_sensors.conf job_container.conf mpi.conf namespace.yaml oci.conf
+OTHER_PAGES = """acct_gather.conf burst_buffer.conf ext_sensors.conf job_container.conf mpi.conf namespace.yaml
     resources.yaml slurmdbd.conf topology.yaml plugstack.conf"""
 
 
@@ -103,7 +103,6 @@ def test_a_parameter_works_exactly_if_the_code_reads_it():
         ),
         ("PartitionName=p Exclusive=topo", {}, ["Exclusive=TOPO"]),
         ("", {"cgroup": "CgroupSlice=jobs.slice"}, ["CgroupSlice"]),
-        ("", {"oci": "RunTimeRun=runc"}, ["oci.conf"]),
         ("", {"plugstack": "optional /lib/pyxis.so a=1"}, ["plugstack.conf=pyxis.so"]),
         ("", {"slurmdbd": "StoragePass=x\nPrivateData=jobs"}, ["slurmdbd.conf=PrivateData"]),
         ("PreemptMode=GANG\nPartitionName=p OverSubscribe=FORCE:2", {}, ["PreemptMode=GANG"]),

@@ -1,0 +1,115 @@
+"""A batch script's use of the frozen copy that `sbatch --snapshot` has made. client/snapshot/lifetime.py has the rules.
+
+The copy and its store belong to the job's user, who could have put anything there. So the supervisor only holds the
+manifest open, for its lock. All other work is done with the user's rights, in processes of the step, which the step's
+limits and signals reach:
+
+1. The script's own process enters the copy, before it is executed.
+2. While the script runs, a short-lived child now and then refreshes the links between the copy and the work tree.
+3. When the last process has gone, a child leaves the copy. Only then does the step end, and release its dependents.
+"""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from batchyard.client.errors import Failure
+from batchyard.client.snapshot import lifetime
+from batchyard.client.snapshot.git import Git
+from batchyard.client.transport.loop import EventLoop
+from batchyard.daemon.slurmstepd.containment import cgroups
+from batchyard.daemon.slurmstepd.exec import ExecSpec, acting_as, become
+from batchyard.daemon.slurmstepd.local_step import LocalStep
+from batchyard.sched.model.snapshot import Snapshot
+
+# In seconds. The wait doubles from the first to the longest.
+_FIRST_REFRESH_WAIT = 1
+_LONGEST_REFRESH_WAIT = 30
+
+
+class SnapshotUse:
+    def __init__(self, loop: EventLoop, local: LocalStep, snapshot: Snapshot, script: ExecSpec) -> None:
+        """Raises OSError if the snapshot is gone."""
+        self.is_leaving = False
+        self.cgroups: Sequence[str] = ()  # the script's; git runs programs that the user chooses
+        self._loop = loop
+        self._local = local
+        self._snapshot = snapshot
+        self._script = script
+        self._git = Git(script.environment)
+        self._refresher = 0  # the pid of the latest
+        try:
+            with acting_as(local.user):
+                self._work_dir = os.path.realpath(script.work_dir)
+                self._manifest_fd = os.open(snapshot.manifest, os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
+        except OSError as error:
+            raise OSError(f"cannot open the job's snapshot: {_describe(error)}") from None
+        self._stderr = os.dup(script.fds.stderr)
+        self._timer = loop.after(_FIRST_REFRESH_WAIT, partial(self._refresh, _FIRST_REFRESH_WAIT))
+
+    def script_spec(self) -> ExecSpec:
+        """The script's spec, to run it in the copy."""
+        work_dir = self._snapshot.path_in_copy(self._work_dir)
+        environment = self._script.environment | {"PWD": os.fsdecode(work_dir)}
+        return replace(self._script, work_dir=work_dir, environment=environment, prepare_work_dir=self._enter)
+
+    def start_leaving(self) -> bool:
+        """Once no process is left. Returns whether it has started a child, which the caller then waits for."""
+        if self.is_leaving:
+            return False
+        self.is_leaving = True
+        self._timer.cancel()
+        return bool(self._fork(self._leave))
+
+    def close(self) -> None:
+        os.close(self._manifest_fd)
+        os.close(self._stderr)
+
+    def _enter(self) -> None:
+        try:
+            lifetime.enter(self._snapshot, self._manifest_fd, self._work_dir, self._git)
+        except (OSError, Failure) as error:
+            raise OSError(f"cannot enter the job's snapshot: {_describe(error)}") from None
+
+    def _refresh(self, last_wait: float) -> None:
+        if not (self._refresher and os.path.exists(f"/proc/{self._refresher}")):
+            self._refresher = self._fork(partial(lifetime.refresh, self._snapshot, self._manifest_fd, self._git))
+        wait = min(2 * last_wait, _LONGEST_REFRESH_WAIT)
+        self._timer = self._loop.after(wait, partial(self._refresh, wait))
+
+    def _leave(self) -> None:
+        job = self._local.job
+        try:
+            notices = lifetime.leave(self._snapshot, self._manifest_fd, job.id, job.start_time, self._git)
+        except (OSError, Failure) as error:
+            notices = [f"the job's new files stay in {os.fsdecode(self._snapshot.directory)}: {_describe(error)}"]
+        for notice in notices:
+            os.write(self._stderr, os.fsencode(f"slurmstepd: snapshot: {notice}\n"))
+
+    def _fork(self, work: Callable[[], None]) -> int:
+        """Returns the child's pid, or 0 if there can be none. Whatever a child leaves undone, a later one does."""
+        with contextlib.suppress(OSError):
+            if pid := os.fork():
+                return pid
+            try:
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a cancelled job's files are returned too
+                os.setsid()
+                for cgroup in self.cgroups:
+                    cgroups.join(cgroup)
+                become(self._local.user)
+                work()
+            finally:
+                os._exit(0)
+        return 0
+
+
+def _describe(error: OSError | Failure) -> str:
+    if isinstance(error, Failure):
+        return ": ".join(error.lines)
+    return f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error)
