@@ -2,23 +2,27 @@
 
 import gzip
 import io
+import math
 import re
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from decimal import ROUND_CEILING, Decimal
 from functools import partial
 
 from msgspec.structs import replace
 
 from batchyard.client.errors import Failure
 from batchyard.conf.records import Amount, Gres, Record
-from batchyard.conf.values.gres import parse_gres
-from batchyard.conf.values.sizes import parse_count, parse_memory
+from batchyard.conf.values.gres import GPU, parse_gres
+from batchyard.conf.values.integers import divide_rounding_up
+from batchyard.conf.values.sizes import DECIMALS, parse_count, parse_memory
 from batchyard.conf.values.times import parse_seconds
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.resources import ResourceRequest
 
 _MAX_LINE_LENGTH = 1 << 16
 _MAX_NUMBER = 2**31 - 1
+_SMALLEST_FRACTION = Decimal(10) ** -DECIMALS
 _SWF_FIELD_COUNT = 18
 _SACCT_HINT = "make it with sacct -aXP -o JobID,User,Account,QOS,Partition,Submit,Elapsed,Timelimit,ReqTRES"
 _REQUIRED_SACCT_COLUMNS = (  # one of each group
@@ -132,14 +136,12 @@ def _sacct_request(row: dict[str, str]) -> ResourceRequest:
         tres[name] = amount
     cpus = parse_count(tres.get("cpu") or row.get("reqcpus") or row.get("ncpus") or row.get("alloccpus") or "1")
     nodes = _check_range(parse_count(tres.get("node") or row.get("reqnodes") or row.get("nnodes") or "1")) or 1
-    gres = _sacct_gres(tres)
-    if nodes > 1:
-        gres = [replace(item, count=_divide_up(item.count, nodes)) for item in gres]
+    gres = [replace(item, count=_count_per_node(item, nodes)) for item in _sacct_gres(tres)]
     memory = _sacct_memory(tres.get("mem") or "0")
     return ResourceRequest(
         min_nodes=nodes,
         max_nodes=nodes,
-        cpus_per_task=_check_range(int(_divide_up(cpus, nodes))),
+        cpus_per_task=_check_range(divide_rounding_up(cpus, nodes)),
         mem_per_node=_check_range(memory // nodes) or None,
         gres_per_node=tuple(gres),
     )
@@ -160,8 +162,14 @@ def _sacct_memory(text: str) -> int:
     return parse_memory(text)
 
 
-def _divide_up(total: Amount, parts: int) -> Amount:
-    return -(-total // parts)
+def _count_per_node(total: Gres, nodes: int) -> Amount:
+    """Rounded up, to an amount that a job may ask for on a node."""
+    if isinstance(total.count, int):
+        return divide_rounding_up(total.count, nodes)
+    count = (total.count / nodes).quantize(_SMALLEST_FRACTION, ROUND_CEILING)
+    # A share never spans two GPUs, so three halves on one node take two GPUs.
+    is_several_gpus = total.name == GPU and count > 1
+    return math.ceil(count) if is_several_gpus else count.normalize()
 
 
 def _check_range(number: float) -> int:
