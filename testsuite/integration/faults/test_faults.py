@@ -1,5 +1,6 @@
 """Any daemon may die, and no acknowledged job is lost or run twice."""
 
+import contextlib
 import os
 import signal
 import sqlite3
@@ -130,15 +131,22 @@ def test_a_second_controller_is_refused():
     assert "already using" in atf.run_command_error("slurmctld", fatal=True, xfail=True)
 
 
+def stored_blobs():
+    store = sqlite3.connect(f"file:{atf.cluster_path}/state/batchyard.db?mode=ro", uri=True)
+    with contextlib.closing(store):
+        return b"".join(data for (data,) in store.execute("SELECT data FROM blobs"))
+
+
 def test_history_outlives_memory_and_environments_do_not():
-    job = atf.submit_job_sbatch("-W --export=ALL,SECRET=hunter2 --wrap true", fatal=True)
+    job = atf.submit_job_sbatch("-W --wrap true", env_vars="SECRET=hunter2", fatal=True)
+    assert b"hunter2" in stored_blobs()
     atf.kill_daemon()
     atf.run_command("slurmctld -c", fatal=True)
     atf.start_daemons()
     assert atf.run_command_output(f"sacct -nXP -j {job} -o State") == "COMPLETED\n"
     store = atf.cluster_path / "state/batchyard.db"
     assert store.stat().st_mode & 0o777 == 0o600
-    assert sqlite3.connect(f"file:{store}?mode=ro", uri=True).execute("SELECT count(*) FROM blobs").fetchall() == [(0,)]
+    assert b"hunter2" not in stored_blobs()
     assert atf.submit_job_sbatch("-W --wrap true") == job + 1
 
 
