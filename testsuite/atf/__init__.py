@@ -20,6 +20,7 @@ from atf.cluster import (
 from atf.commands import (
     make_bash_script,
     repeat_until,
+    run_batchyard,
     run_command,
     run_command_error,
     run_command_exit,
@@ -59,6 +60,7 @@ __all__ = [
     "require_slurm_running",
     "require_tty",
     "run_batch",
+    "run_batchyard",
     "run_command",
     "run_command_error",
     "run_command_exit",

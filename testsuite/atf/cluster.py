@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from atf.commands import repeat_until, run_command, run_command_output
+from atf.commands import repeat_until, run_batchyard, run_command, run_command_output
 
 _RECORD_KEYS = ("name", "nodename", "nodetype", "partitionname")  # each begins a line of several fields
 
@@ -51,7 +51,7 @@ class Cluster:
 
     def stop(self):
         if self.started:
-            run_command(f"batchyard down --dir {self.directory}", fatal=True)
+            run_batchyard("down", "--dir", self.directory)
 
 
 def _conf_lines(settings):
@@ -102,7 +102,7 @@ def require_slurm_running():
 
 def start_daemons():
     """Starts the daemons that are not running."""
-    run_command(f"batchyard up --dir {current.directory}", fatal=True)
+    run_batchyard("up", "--dir", current.directory)
 
 
 def get_config_parameter(name, default=None):

@@ -4,11 +4,16 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import textwrap
 import time
 from pathlib import Path
 
 import pytest
+
+from batchyard.cli.batchyard import main as batchyard
+from batchyard.cli.common.console import Console
+from batchyard.client import installation
 
 TIMEOUT = 60
 _MAX_POLL_INTERVAL = 0.25
@@ -46,6 +51,18 @@ def run_command_error(command, **options):
 
 def run_command_exit(command, **options):
     return run_command(command, **options)["exit_code"]
+
+
+def run_batchyard(*arguments):
+    """Runs `batchyard up` or `down` in this process, and raises if it fails.
+
+    It is for a test that only needs a cluster: importing the command anew takes longer than most tests do.
+    """
+    words = list(map(str, arguments))
+    print("$ batchyard", *words, flush=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [installation.command("batchyard"), *words])  # it finds the daemons beside itself
+        assert batchyard.main(words, Console("batchyard")) == 0
 
 
 def make_bash_script(path, body):

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sampling import sample_size
 from simulation.rig import HARDWARE, requests
 
 from batchyard.conf.records import Gres, Hardware
@@ -15,7 +16,7 @@ from batchyard.sched.model.bitmaps import Bits, set_bits
 from batchyard.sched.model.resolved_request import AllocationRules, ResolvedRequest
 from batchyard.sched.model.resources import ResourceRequest, Resources
 
-seeded = settings(max_examples=1000, derandomize=True, deadline=None)
+seeded = settings(max_examples=sample_size(200), derandomize=True, deadline=None)
 loads = st.lists(st.tuples(st.integers(0, 255), st.integers(0, 15), st.integers(0, 2000)), min_size=3, max_size=3)
 
 

@@ -5,6 +5,7 @@ from decimal import Decimal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sampling import sample_size
 from simulation.cloud_rig import CloudRig
 from simulation.rig import Rig, requests
 
@@ -131,7 +132,7 @@ arrivals = st.tuples(
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=sample_size(30), derandomize=True, deadline=None)
 @given(st.lists(arrivals, min_size=8, max_size=25), st.sampled_from(["cr_cpu", "cr_core_memory"]))
 def test_the_first_job_in_the_queue_starts_by_every_time_that_it_was_promised(workload, select):
     rig, run_times, promised_starts = Rig(select, default_mem_per_cpu=100, min_job_age=0), {}, {}

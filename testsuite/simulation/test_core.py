@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from msgspec.structs import replace
+from sampling import sample_size
 from simulation.rig import NODES, USERS, Rig, requests
 
 from batchyard.conf.records import Gres
@@ -164,7 +165,11 @@ class RandomEvents(RuleBasedStateMachine):
 
 TestRandomEvents = RandomEvents.TestCase
 TestRandomEvents.settings = settings(
-    max_examples=250, stateful_step_count=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=sample_size(50),
+    stateful_step_count=60,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 
 

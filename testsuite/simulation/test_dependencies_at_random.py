@@ -8,6 +8,7 @@ import itertools
 import random
 
 import pytest
+from sampling import sample_size
 from simulation.test_dependencies import FAILURE, NEVER, DependencyRig
 
 from batchyard.conf.values import ranges
@@ -125,7 +126,7 @@ def tick(_, rig):
     rig.handle(events.Tick())
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(sample_size(3)))
 def test_jobs_are_released_by_what_happened(seed):
     rng, rig = random.Random(seed), ObservedRig()
     submit(rng, rig)

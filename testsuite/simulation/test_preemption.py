@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from sampling import sample_size
 from simulation.accounting_rig import BOB, CAT
 from simulation.cloud_rig import CloudRig
 from simulation.rig import NODES, Rig
@@ -42,7 +43,7 @@ def states(*jobs):
     return " ".join(job.state.value.lower() for job in jobs)
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
+@settings(max_examples=sample_size(20), derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 5), min_size=2, max_size=8), st.integers(1, 8))
 def test_it_evicts_the_fewest_cpus_that_make_room(sizes, wanted):
     rig = cluster(nodes=("a", "b"), backfill=False)

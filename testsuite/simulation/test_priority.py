@@ -7,6 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from pytest import approx
+from sampling import sample_size
 from simulation.accounting_rig import ANN, BOB, CAT, DAN, AccountingRig, gpu
 
 from batchyard.conf.values.times import calendar_period
@@ -31,7 +32,7 @@ def starting_order(rig, jobs):
     return sorted(jobs, key=lambda job: job.start_time)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=40, phases=[Phase.generate])
+@settings(derandomize=True, database=None, deadline=None, max_examples=sample_size(8), phases=[Phase.generate])
 @given(
     st.lists(
         st.tuples(

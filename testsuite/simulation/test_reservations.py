@@ -8,6 +8,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from sampling import sample_size
 from simulation.rig import NODES, ROOT, Rig, requests
 
 from batchyard.conf.records import Gres, PartitionConf
@@ -350,7 +351,7 @@ def check_no_job_uses_what_others_reserved(rig):
     assert all(job.owner == ANN for job in jobs if job.reservation)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=100, phases=[Phase.generate])
+@settings(derandomize=True, database=None, deadline=None, max_examples=sample_size(20), phases=[Phase.generate])
 @given(st.booleans(), st.lists(_EVENTS, min_size=25, max_size=40))
 def test_no_job_ever_runs_on_what_is_reserved_for_others(backfill, events):
     rig = ReservationRig(backfill=backfill)

@@ -7,6 +7,7 @@ from operator import attrgetter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sampling import sample_size
 from simulation.accounting_rig import ANN, gpu
 from simulation.cloud_rig import TYPES, CloudRig, load_conf
 from simulation.rig import ROOT
@@ -457,7 +458,7 @@ def pick(items, number):
     return choices[number % len(choices)]
 
 
-@settings(max_examples=25, derandomize=True, deadline=None)
+@settings(max_examples=sample_size(5), derandomize=True, deadline=None)
 @given(st.lists(_ACTIONS, min_size=10, max_size=30))
 def test_whatever_happens_every_job_runs_and_no_machine_is_left(actions):
     lines = {"DEFAULT": "MaxNodes=3 LaunchTimeout=50"}

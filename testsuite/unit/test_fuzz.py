@@ -1,4 +1,4 @@
-"""Any command line, message or RPC gives a value or a clear error. FUZZ=100 tries a hundred times as many."""
+"""Any command line, message or RPC gives a value or a clear error."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
+from sampling import sample_size
 from simulation.rig import USERS, Rig
 
 from batchyard.cli import sbatch
@@ -24,7 +25,8 @@ from batchyard.client.transport.program import Program
 from batchyard.conf.values.ranges import parse_ranges
 from batchyard.daemon.common import link
 from batchyard.daemon.slurmctld.store.sqlite.store import SqliteStore
-from batchyard.sched.model import calls, feed, statistics
+from batchyard.sched.handlers.dispatch import RPC_HANDLERS
+from batchyard.sched.model import calls
 from batchyard.sched.model.bitmaps import Bits
 from batchyard.sched.model.job import Job, JobKind, JobRef, JobSpec
 from batchyard.sched.model.replies import Refused
@@ -37,7 +39,7 @@ def seeded(examples):
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=examples * int(os.environ.get("FUZZ", "1")),
+        max_examples=sample_size(examples),
         phases=[Phase.explicit, Phase.generate],  # shrinking can take minutes
         suppress_health_check=list(HealthCheck),
     )
@@ -68,7 +70,7 @@ def arguments(command):
 
 
 @pytest.mark.parametrize("command", slurm_commands(), ids=lambda command: command.name)
-@seeded(8)
+@seeded(4)
 @given(texts=st.lists(words, min_size=4, max_size=4))
 def test_every_option_takes_any_value_or_refuses_it(command, texts):
     for option in command.options:
@@ -83,7 +85,7 @@ def test_every_option_takes_any_value_or_refuses_it(command, texts):
                 )
 
 
-@seeded(150)
+@seeded(30)
 @given(st.lists(arguments(sbatch.COMMAND), min_size=1, max_size=2))
 def test_what_sbatch_accepts_from_a_script_the_core_accepts_or_refuses(options):
     with open("job", "wb") as file:
@@ -150,7 +152,7 @@ def any_of(kind):
 
 
 @pytest.mark.parametrize("kind", [RpcRequest, RpcResponse, calls.AnyCall, link.ToController, link.ToNode, Job, Program])
-@seeded(15)
+@seeded(3)
 @given(data=st.data())
 def test_any_bytes_decode_or_are_malformed(kind, data):
     whole, decode = encode(data.draw(any_of(kind))), cached_decoder(kind)
@@ -178,13 +180,7 @@ def ask(rig, call, caller=USERS[1], store=None):
                 encode(list(store.read_history(rig.core.restrict_history(caller, call))))
             case calls.ReadPayload():
                 rig.core.find_job_to_read(caller, call.job)
-            case statistics.ReadStatistics() | statistics.ResetStatistics():
-                pass
-            case (
-                calls.Reconfigure() | calls.Shutdown() | feed.WatchCluster() | feed.ReadJobChanges() | feed.ReadJobLog()
-            ):
-                pass
-            case _:
+            case _ if type(call) in RPC_HANDLERS:  # the controller answers the others itself
                 cached_decoder(list[RpcResponse])(encode([RpcResponse(answer) for answer in rig.call(call, caller)]))
 
 
@@ -197,7 +193,7 @@ def store(tmp_path_factory):
 WEIGHTY = calls.SubmitJob, calls.SubmitJob, calls.CreateStep, calls.UpdateJobs, calls.WillRun
 
 
-@seeded(150)
+@seeded(30)
 @given(
     st.lists(st.one_of(any_of(calls.AnyCall), *map(any_of, WEIGHTY)), min_size=1, max_size=3), st.sampled_from(USERS)
 )

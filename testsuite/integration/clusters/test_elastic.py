@@ -38,7 +38,7 @@ def on_outer(command):
 
 @pytest.fixture(scope="module", autouse=True)
 def setup():
-    atf.run_command(f"batchyard up --dir {outer()} --cpus 4 --gpus 4", fatal=True)
+    atf.run_batchyard("up", "--dir", outer(), "--cpus=4", "--gpus=4")
     types = {
         "DEFAULT": {"MaxNodes": 2, "IdleTime": 1, "Provider": "local", "SetupCommands": '"export WHO=default"'},
         "eight": {"CPUs": 32, "Gres": "gpu:8", "Labels": "market=spot", "InitCommands": f'"touch {outer()}.init"'},
@@ -72,7 +72,7 @@ def setup():
         atf.require_config_parameter(name, value)
     atf.require_slurm_running()
     yield
-    atf.run_command(f"batchyard down --dir {outer()}", fatal=True)
+    atf.run_batchyard("down", "--dir", outer())
 
 
 def output(command):

@@ -34,7 +34,7 @@ class VirtualCluster:
         atf.repeat_until(lambda: not is_alive(process.pid), fatal=True)
 
     def start(self):
-        atf.run_command(f"batchyard up --dir {self.directory}", fatal=True)
+        atf.run_batchyard("up", "--dir", self.directory)
 
     def log(self, daemon):
         return (self.directory / f"log/{daemon}.log").read_text()
@@ -51,10 +51,10 @@ def is_alive(pid):
 @pytest.fixture
 def lab(monkeypatch):
     directory = Path.cwd() / "lab"
-    atf.run_command(f"batchyard up --dir {directory} --nodes 2 --cpus 4 --gpus 4", fatal=True)
+    atf.run_batchyard("up", "--dir", directory, "--nodes=2", "--cpus=4", "--gpus=4")
     monkeypatch.setenv("SLURM_CONF", str(directory / "etc/slurm.conf"))
     yield VirtualCluster(directory)
-    atf.run_command(f"batchyard down --dir {directory}", fatal=True)
+    atf.run_batchyard("down", "--dir", directory)
     assert not any("Traceback" in log.read_text() for log in directory.glob("log/*"))
 
 
