@@ -87,7 +87,8 @@ def test_sigusr2_reopens_the_logs_and_reads_their_level_again(directory):
     atf.run_command("sbatch -W -o /dev/null/out --wrap true", fatal=True, xfail=True)
     atf.wait_for_text(directory / "log/slurmctld.log", "JobId=1")
     atf.wait_for_text(directory / "log/slurmd-node1.log", "cannot open the output file")
-    assert Path("slurmctld.old").read_text() == Path("slurmd-node1.old").read_text() == ""
+    # A node that is up before the controller has made the key logs an error, so its log need not be empty.
+    assert Path("slurmctld.old").read_text() == "" and "info:" not in Path("slurmd-node1.old").read_text()
     holders = f"find /proc/[0-9]*/fd -lname '{Path.cwd()}/*.old' 2>/dev/null"
     atf.repeat_until(lambda: not atf.run_command_output(holders, quiet=True), fatal=True)
 
