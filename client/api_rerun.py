@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from batchyard.client.api_records import Batch
-from batchyard.client.api_submit import _sbatch_arguments, _start_personal_cluster
+from batchyard.client.api_submit import sbatch_arguments, start_personal_cluster
 from batchyard.client.errors import Failure
 from batchyard.client.options import Warn
 from batchyard.client.process_context import process_context
@@ -22,11 +22,11 @@ def rerun_jobs(
     if not refs:
         return RerunResult([], [], [])
     context = process_context(["batchyard", "rerun"], warn, os.getpid())
-    options, stray_words = SBATCH_OPTIONS.scan(_sbatch_arguments(changes).options, context)
+    options, stray_words = SBATCH_OPTIONS.scan(sbatch_arguments(changes).options, context)
     if stray_words or "help" in options:
         raise Failure(f"{stray_words[0] if stray_words else '--help'!r} is not one of a rerun's options")
     if "quiet" in options:
         context = context.without_warnings()
     if not conf and os.path.exists(client.conf) and not is_personal_cluster_running(client.conf):
-        _start_personal_cluster(client.conf, dict(context.environ))
+        start_personal_cluster(client.conf, dict(context.environ))
     return rerun(client, refs, context, failed_only, options)

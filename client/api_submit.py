@@ -41,7 +41,7 @@ class SubmittedJobs(NamedTuple):
     warnings: list[str]  # each one once
 
 
-class _SbatchArguments(NamedTuple):
+class SbatchArguments(NamedTuple):
     """A Batch, as the arguments that sbatch would be given for it."""
 
     options: list[str]
@@ -57,7 +57,7 @@ def submit_batches(client: RpcClient, conf: str | None, batches: Iterable[Batch]
 
     Nothing is submitted unless every batch can be read. If the controller then refuses some, the others stand.
     """
-    all_arguments = [_sbatch_arguments(batch) for batch in batches]
+    all_arguments = [sbatch_arguments(batch) for batch in batches]
     if not all_arguments:
         return SubmittedJobs([], [])
     warnings: dict[str, None] = {}  # a set that keeps its order
@@ -88,7 +88,7 @@ def submit_batches(client: RpcClient, conf: str | None, batches: Iterable[Batch]
         requests.append((SubmitJob(new_token(), job.spec), shared_payload))
 
     if not conf and not target_cluster.is_personal_cluster_running(client.conf):
-        _start_personal_cluster(client.conf, environ)
+        start_personal_cluster(client.conf, environ)
     for cluster_names in {job.fields.get("clusters", ()) for job in jobs}:
         target_cluster.check_cluster_name(client, cluster_names)
 
@@ -106,7 +106,7 @@ def _batch_error(index: int, problem: str, ids: Sequence[str | None]) -> Error:
     return Error(f"batch {index}: {problem}" if len(ids) > 1 else problem, ids)
 
 
-def _start_personal_cluster(conf: str, environ: dict[str, str]) -> None:
+def start_personal_cluster(conf: str, environ: dict[str, str]) -> None:
     """Starting daemons is the batchyard command's job, so this runs it, and passes its messages on."""
     is_partly_running = is_slurmd_listening(conf) or target_cluster.is_controller_running(conf)
     slurm_conf = find_real_slurm_conf()
@@ -124,7 +124,7 @@ def _start_personal_cluster(conf: str, environ: dict[str, str]) -> None:
 # From sbatch's arguments to a job
 
 
-def _build_job(arguments: _SbatchArguments, context: SubmitContext, snapshots: SnapshotTaker) -> BatchJob:
+def _build_job(arguments: SbatchArguments, context: SubmitContext, snapshots: SnapshotTaker) -> BatchJob:
     given, stray_words = SBATCH_OPTIONS.scan(arguments.options, context)
     if stray_words:
         raise Failure(f"{stray_words[0]!r} is not one of sbatch's options")
@@ -212,7 +212,7 @@ _KEYWORD_OPTIONS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def _sbatch_arguments(batch: Batch) -> _SbatchArguments:
+def sbatch_arguments(batch: Batch) -> SbatchArguments:
     if not isinstance(batch, Batch):
         raise TypeError(f"what is submitted is a Batch, and not a {type(batch).__name__}")
     name: StrPath
@@ -235,7 +235,7 @@ def _sbatch_arguments(batch: Batch) -> _SbatchArguments:
         if not key or "=" in key or "\0" in f"{key}{value}":
             raise Error(f"env: {key!r} cannot be set to that")
     options = _checked_words("options", batch.options) + _checked_words("options", list(_keyword_options(batch)))
-    return _SbatchArguments(
+    return SbatchArguments(
         options=options,  # the keywords come last, so they win
         name=_checked_words("command", [name])[0],
         script=script,

@@ -14,6 +14,7 @@ prints nothing: all that comes from a SubmitContext. Problems are raised as Fail
     lookalikes            advice on typographic characters that were pasted into options
     job_environment       the variables that a job takes from its submitter
     exports               the rule by which a rerun makes that environment again
+    container             the container options, and the Container that they make
     retry                 --retry and its siblings
     notify                --notify: checks its URLs, and keeps them from other users
     resubmission          the spec and the payload of a rerun

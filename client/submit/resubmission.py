@@ -85,18 +85,15 @@ def resubmit(old: JobSpec, stored: StoredSubmission, changes: Changes, context: 
     variables = _environment(program, stored, changes, context)
     targets = _notify_targets(old, stored, changes, context)
     spec = replace(_changed_spec(old, changes, context), notify=bool(targets))
-    script = stored.script
     if changes.snapshot_taker:
         spec, arguments, variables = changes.snapshot_taker.retake(
             spec, list(map(os.fsdecode, program.argv)), variables
         )
         program = replace(program, argv=tuple(map(os.fsencode, arguments)))
-        if old.snapshot and spec.snapshot:  # the Python API writes a command's frozen paths into its script
-            script = script.replace(old.snapshot.directory, spec.snapshot.directory)
     elif old.snapshot:
         snapshot.restore_copy(old.snapshot)
         variables = snapshot.adapt_environment(variables, old.snapshot)
-    payload = Payload(encode(program), pack_environment(variables), script, targets)
+    payload = Payload(encode(program), pack_environment(variables), stored.script, targets)
     return Resubmission(
         spec,
         payload,

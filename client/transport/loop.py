@@ -46,7 +46,8 @@ class EventLoop:
     def close(self) -> None:
         for number in self._signal_callbacks:
             signal.signal(number, signal.SIG_DFL)
-        signal.set_wakeup_fd(-1)
+        if self._signal_pipe:  # only the main thread may do this, and another loop may own the descriptor
+            signal.set_wakeup_fd(-1)
         for fd in self._signal_pipe:
             os.close(fd)
 
