@@ -119,6 +119,24 @@ def test_the_selection_follows_its_job_which_is_cancelled_only_on_a_yes():
     assert (state_of(first), state_of(second)) == ("PENDING", "CANCELLED")
 
 
+def test_a_running_job_is_explained_and_its_log_is_followed():
+    os.mkfifo("gate")
+    job = atf.submit_job_sbatch("--wrap 'echo first; cat gate; sleep 600'", fatal=True)
+    atf.wait_for_text(f"slurm-{job}.out", "first")
+
+    async def scenario():
+        async with started() as top:
+            await top.selects(str(job))
+            await top.press("w")
+            await top.sees(f"Job {job} (wrap) is running")
+            await top.press("l")
+            await top.sees("stdout:", "first")
+            Path("gate").write_text("second\n")
+            await top.sees("first", "second")
+
+    asyncio.run(scenario())
+
+
 def test_it_filters_by_user_and_rides_out_a_restart_of_the_controller():
     job = atf.submit_job_sbatch("-J before -H --wrap true", fatal=True)
     me = atf.run_command_output("id -un").strip()
