@@ -8,7 +8,6 @@ apart, as long as that makes few of them.
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from batchyard.client.insight.end_causes import job_end_cause, step_end_cause
@@ -25,8 +24,6 @@ from batchyard.sched.model.step import Step
 
 _MAX_LAST_WORDS = 4  # different ones, for them to count as causes
 _MAX_CAUSE_LENGTH = 240
-_READERS = 4  # threads, since each file of a network file system takes a round trip
-_RUNS_PER_BATCH = 50
 
 
 class Failure(NamedTuple):
@@ -63,15 +60,7 @@ def step_out_of_memory(run: JobWithSteps) -> Step | None:
 def group_failures(runs: Iterable[JobWithSteps], read_logs: bool) -> list[Group]:
     """The largest group comes first, and the cancelled tasks last."""
     failed = [run for run in runs if has_failed(run.job)]
-    if not read_logs:
-        return group([diagnose(run, None) for run in failed])
-    batches = [failed[start : start + _RUNS_PER_BATCH] for start in range(0, len(failed), _RUNS_PER_BATCH)]
-    with ThreadPoolExecutor(_READERS) as pool:
-        return group([failure for batch in pool.map(_diagnose_from_logs, batches) for failure in batch])
-
-
-def _diagnose_from_logs(runs: list[JobWithSteps]) -> list[Failure]:
-    return [diagnose(run, read_log_end(run) if run.job.start_time else None) for run in runs]
+    return group([diagnose(run, read_log_end(run) if read_logs and run.job.start_time else None) for run in failed])
 
 
 def diagnose(run: JobWithSteps, log: LogEnd | None) -> Failure:

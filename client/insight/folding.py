@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 _MAX_VARIANTS = 3  # of one message with different names, that are kept apart
 _NUMBER = re.compile(
-    r"""(0x[0-9a-f]+
+    r"""(0x[0-9a-f]{4,}
     |\b(?=[0-9a-f-]*\d)[0-9a-f]{8}[0-9a-f-]*\b  # a digest or a UUID
     |(?:(?<![\w.])-)?\d+(?:\.\d+)*(?:e[-+]?\d+)?(?:\ ?(?:[KMGT]i?B|bytes)\b)?)""",
     re.VERBOSE,

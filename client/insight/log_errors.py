@@ -9,9 +9,11 @@ went on has survived it. A weaker error must be nearer to the end.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from batchyard.client.insight.end_causes import describe_signal
@@ -31,7 +33,7 @@ class Strength(IntEnum):
 class LogError(NamedTuple):
     text: str
     strength: Strength
-    line: int  # its index among the lines
+    line: int = 0  # its index among the lines
 
 
 # How many ordinary lines may follow an error of each strength.
@@ -43,20 +45,18 @@ _REACH = {
     Strength.EXCEPTION: 100,
 }
 
-# What comes before a program's own text: srun's --label, a rank's tag, and a progress bar that the text ran into.
-_PREFIX = re.compile(
-    r"(?P<source>(?: *\d+: )?(?:\[default\d+\]:)?(?:\[rank\d+\]: ?)?)"
-    r"(?:.*\[[\d:]+(?:<[\d:?]+)?, [^\]]*(?:it|/s)[^\]]*\])?"
-    r"(?: +\| )?"  # the margin of an ExceptionGroup
-)
+# What comes before a program's own text: srun's --label, a rank's tag, and the margin of an ExceptionGroup.
+_PREFIX = re.compile(r"(?P<source>(?: *\d+: )?(?:\[default\d+\]:)?(?:\[rank\d+\]: ?)?)(?: +\| )?")
+_PROGRESS_BAR = re.compile(r"\[[\d:]+(?:<[\d:?]+)?, [^\]]*(?:it|/s)[^\]]*\]")  # its end, which text may run into
 # Lines that say nothing of the cause, and do not show that the program went on either.
 _NOISE = re.compile(
     r"""\s|$|[-=*+#│╭╰]{3}|[│╭╰]|\[\d+\]:$|[IWE]\d{4}\ [\d:.]+\ |wandb:|frame\ \#\d|Failures:|Root\ Cause\ \(
     |srun:\ (?!error)|srun:\ error:\ \S+:\ tasks?\ \d|slurmstepd:\ (?:warning|error:\ \*\*\*)
     |Set\ the\ environment\ variable\ HYDRA_FULL_ERROR|Error\ executing\ job\ with\ overrides
-    |(?:Original\ )?Traceback\ \(|During\ handling\ of|The\ above\ exception|.*NCCL\ INFO|.*\dx?:\ \w*Warning:""",
+    |(?:Original\ )?Traceback\ \(|During\ handling\ of|The\ above\ exception""",
     re.VERBOSE,
 )
+_NOISE_WITHIN = re.compile(r"NCCL INFO|:\d+: \w*Warning: ")
 
 _FRAME = re.compile(r'\s+File "(?:[^"]*/)?(?P<file>[^"/]+)", line (?P<line>\d+)')
 _ANY_EXCEPTION = re.compile(r"[A-Za-z_][\w.<>()]*(?::(?: .*)?)?$")  # where a traceback has led up to it
@@ -101,14 +101,23 @@ _PATTERNS = tuple(
         (r"(?i)^(.*\b(?:\w*error|\w*exception|fatal|critical)(?::|\]| -).*)", Strength.MENTION),
     )
 )
-_HINT = re.compile(r"(?i)error|exception|fa(?:il|tal|ult)|critical|panic|abort|kill|what\(|cuda|nccl|illegal|not? |: ")
+# Every pattern needs one of these words, in small letters. Looking for them first spares most lines the patterns.
+_HINT = re.compile(
+    "error|exception|fail|fatal|fault|critical|panic|abort|kill|what|cuda|nccl|illegal|no |not |denied|exceeded|line "
+    r"|sh: \d|script: \d"
+)
+_CACHED_LINES = 1 << 14  # The tasks of an array write many of the same lines.
 
 
 class _Line(NamedTuple):
-    index_in_log: int
+    """A line of a log, and all that can be told from it alone."""
+
     source: str  # the prefix that tells the ranks apart, whose lines may be interleaved
     text: str
-    followed_by: int  # ordinary lines
+    is_noise: bool
+    is_ordinary: bool  # it shows that the program went on
+    place: str  # the file and the line, if it is a frame of a traceback
+    error: LogError | None  # unless that is a Python exception; its `line` is not set
 
 
 @dataclass
@@ -121,70 +130,80 @@ class _Traceback:
     direct_cause: str = ""  # the first exception of a `raise ... from` chain
 
 
-def find_error(lines: Sequence[str]) -> LogError | None:
-    return max(_errors(_final_lines(lines)), key=lambda error: (error.strength, error.line), default=None)
+def find_error(log: Sequence[str]) -> LogError | None:
+    return max(_errors(log), key=lambda error: (error.strength, error.line), default=None)
 
 
-def last_words(lines: Sequence[str]) -> str:
+def last_words(log: Sequence[str]) -> str:
     """The last line of text that the program itself wrote; empty if there is none."""
-    for line in reversed(lines):
-        _, text = _split_prefix(line)
-        if not _NOISE.match(text):
-            return text if text.isprintable() and text != BINARY_DATA else ""
+    for line in map(_parse_line, reversed(log)):
+        if not line.is_noise:
+            return line.text if line.text.isprintable() and line.text != BINARY_DATA else ""
     return ""
 
 
-def _split_prefix(line: str) -> tuple[str, str]:
-    prefix = _PREFIX.match(line)
+@lru_cache(_CACHED_LINES)
+def _parse_line(raw: str) -> _Line:
+    prefix = _PREFIX.match(raw)
     assert prefix  # All of it is optional.
-    return prefix["source"].strip(), line[prefix.end() :].rstrip()
+    source = prefix["source"].strip()
+    text = _PROGRESS_BAR.split(raw[prefix.end() :])[-1].rstrip()
+    is_noise = bool(_NOISE.match(text) or _NOISE_WITHIN.search(text))
+    has_hint = bool(_HINT.search(text.lower()))
+    frame = _FRAME.match(text)
+    return _Line(
+        source=source,
+        text=text,
+        is_noise=is_noise,
+        is_ordinary=not is_noise and not (source and has_hint),  # Hundreds of ranks may make the same complaint.
+        place=f"{frame['file']}:{frame['line']}" if frame else "",
+        error=_other_error(text, is_noise) if has_hint else None,
+    )
 
 
-def _final_lines(lines: Sequence[str]) -> list[_Line]:
-    """Those within the longest reach. A line with a rank's tag is not counted, since many ranks say the same."""
-    max_reach = max(_REACH.values())
-    final = []
-    ordinary = 0
-    for index in reversed(range(len(lines))):
-        source, text = _split_prefix(lines[index])
-        final.append(_Line(index, source, text, ordinary))
-        if not (_NOISE.match(text) or (source and _HINT.search(text))):
-            ordinary += 1
-        if ordinary > max_reach:
-            break
-    return final[::-1]
+def _final_lines(log: Sequence[str]) -> list[_Line]:
+    """Those within the longest reach."""
+    lines = []
+    remaining = max(_REACH.values())
+    for line in map(_parse_line, reversed(log)):
+        lines.append(line)
+        if line.is_ordinary:
+            remaining -= 1
+            if remaining < 0:
+                break
+    return lines[::-1]
 
 
-def _errors(lines: list[_Line]) -> Iterator[LogError]:
-    tracebacks: dict[str, _Traceback] = {}
+def _errors(log: Sequence[str]) -> Iterator[LogError]:
+    lines = _final_lines(log)
+    ordinary_after = sum(line.is_ordinary for line in lines)
+    tracebacks: dict[str, _Traceback] = defaultdict(_Traceback)
     for position, line in enumerate(lines):
-        traceback = tracebacks.setdefault(line.source, _Traceback())
-        if _is_exception(line.text, traceback):
+        if line.is_ordinary:
+            ordinary_after -= 1
+        traceback = tracebacks[line.source]
+        if not line.is_noise and (_ANY_EXCEPTION if traceback.place else _NAMED_EXCEPTION).match(line.text):
             error = _python_error(line, lines[position + 1 : position + 4], traceback)
         else:
-            _follow_traceback(line.text, traceback)
-            error = _other_error(line)
-        if error and error.strength > Strength.CONSEQUENCE and _CONSEQUENCE.search(error.text):
-            error = error._replace(strength=Strength.CONSEQUENCE)
-        if error and line.followed_by <= _REACH[error.strength]:
-            yield error
+            _follow_traceback(line, traceback)
+            error = line.error
+        if not error:
+            continue
+        is_consequence = error.strength > Strength.CONSEQUENCE and _CONSEQUENCE.search(error.text)
+        strength = Strength.CONSEQUENCE if is_consequence else error.strength
+        if ordinary_after <= _REACH[strength]:
+            yield LogError(error.text, strength, len(log) - len(lines) + position)
 
 
-def _is_exception(text: str, traceback: _Traceback) -> bool:
-    return bool(_NAMED_EXCEPTION.match(text) or (traceback.place and _ANY_EXCEPTION.match(text)))
-
-
-def _follow_traceback(text: str, traceback: _Traceback) -> None:
-    if frame := _FRAME.match(text):
-        traceback.place = f"{frame['file']}:{frame['line']}"
-    elif text.startswith(_HARMLESS_TRACEBACK):
+def _follow_traceback(line: _Line, traceback: _Traceback) -> None:
+    if line.place:
+        traceback.place = line.place
+    elif line.text.startswith(_HARMLESS_TRACEBACK):
         traceback.is_harmless = True
-    elif text.startswith(_DIRECT_CAUSE):
-        traceback.direct_cause = traceback.direct_cause or traceback.last_exception
-    elif text.startswith("During handling"):
-        traceback.direct_cause = ""
-    elif not _NOISE.match(text):  # Such frames were a stack that a program printed, and no exception ends them.
+    elif not line.is_noise:  # Such frames were a stack that a program printed, and no exception ends them.
         traceback.place = ""
+    elif line.text.startswith(_DIRECT_CAUSE):
+        traceback.direct_cause = traceback.last_exception
 
 
 def _python_error(line: _Line, next_lines: list[_Line], traceback: _Traceback) -> LogError | None:
@@ -204,22 +223,19 @@ def _python_error(line: _Line, next_lines: list[_Line], traceback: _Traceback) -
         return None
     if cause and cause.partition(": ")[2] not in text:
         text = f"{first_sentences(text)}, from {cause}"
-    return LogError(text, Strength.EXCEPTION, line.index_in_log)
+    return LogError(text, Strength.EXCEPTION)
 
 
-def _other_error(line: _Line) -> LogError | None:
-    if not _HINT.search(line.text):  # This spares most lines the patterns.
-        return None
-    if killed := _TORCHRUN_SIGNAL.search(line.text):
+def _other_error(text: str, is_noise: bool) -> LogError | None:
+    if killed := _TORCHRUN_SIGNAL.search(text):
         signal = int(killed["signal"])
         strength = Strength.MENTION if signal in _SIGNALS_AFTER_AN_ERROR else Strength.CRASH
-        text = f"a worker of torchrun was killed by {describe_signal(signal)}"
-        return LogError(text, strength, line.index_in_log)
-    if _NOISE.match(line.text) and "what():" not in line.text:
+        return LogError(f"a worker of torchrun was killed by {describe_signal(signal)}", strength)
+    if is_noise and "what():" not in text:  # C++ indents that line.
         return None
     for pattern, strength in _PATTERNS:
-        if match := pattern.search(line.text):
-            return LogError(match[1], strength, line.index_in_log)
+        if match := pattern.search(text):
+            return LogError(match[1], strength)
     return None
 
 

@@ -84,17 +84,19 @@ def read_tail(path: bytes, size: int) -> list[str]:
     with _open_plain_file(path) as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - size))
         data = file.read(size)
-    headers = list(RUN_HEADER.finditer(data))
+    headers = list(RUN_HEADER.finditer(data)) if b"--- batchyard" in data else []  # The test is far faster.
     if headers:
         data = data[headers[-1].end() :].removeprefix(b"\n")
     data = _TERMINAL_CODE.sub(b"", data).rstrip()
     if not data:
         return []
-    lines = data.split(b"\n")
     if b"\r" in data:
-        lines = [after_last_carriage_return(line) for line in lines]
-    texts = b"\n".join(lines).decode(errors="replace").expandtabs().split("\n")
-    return list(map(_fit_for_reading, texts))
+        data = b"\n".join(map(after_last_carriage_return, data.split(b"\n")))
+    text = data.decode(errors="replace")
+    lines = (text.expandtabs() if "\t" in text else text).split("\n")
+    if "\ufffd" in text or max(map(len, lines)) > _MAX_LINE_LENGTH:
+        return list(map(_fit_for_reading, lines))
+    return lines
 
 
 def _fit_for_reading(text: str) -> str:

@@ -33,7 +33,10 @@ def rerun_lines(rpc: RpcClient, ref: JobRef, groups: Sequence[Group], bad_nodes:
         options.append(f"--exclude={hostlist.compress(excluded)}")
     is_one_job = not runs[0].job.array_id or ranges.count(ref.tasks) == 1
     selection = [] if is_one_job else ["--failed"]
-    yield Line("repair", f"once the cause is dealt with, run {'it' if is_one_job else 'the failed tasks'} again")
+    advice = f"once the cause is dealt with, run {'it' if is_one_job else 'the failed tasks'} again"
+    if runs[0].job.spec.snapshot:
+        advice += ", and add --snapshot if you have changed the code"
+    yield Line("repair", advice)
     yield Line(PASTE, shlex.join(["batchyard", "rerun", format_job_ref(ref), *selection, *options]))
 
 

@@ -92,7 +92,8 @@ class DeadEndSearch:
                 self._failed_parents[JobRef(item.job, () if task is None else ((task, task, 1),))] = None
             for parent in self._pending_parents(item.job, task):
                 self._steps += 1
-                self._waiting_items[parent].append((dependent, item))
+                if not cluster.jobs[parent.record].spec.deadline:  # A deadline ends even a job that is stuck.
+                    self._waiting_items[parent].append((dependent, item))
                 parents.append(parent)
         return parents
 
@@ -102,7 +103,6 @@ class DeadEndSearch:
         return bool(task is None and head and head.array_failed and self._cluster.auth.can_see(self._caller, head))
 
     def _pending_parents(self, job_id: int, task: int | None) -> list[_Task]:
-        """Those with a deadline are left out, since that will end them."""
         cluster = self._cluster
         if task is not None:
             records = [arrays.record_of_task(cluster, job_id, task)]
@@ -110,11 +110,10 @@ class DeadEndSearch:
             records = [cluster.jobs[each] for each in islice(array.pending, _MAX_RECORDS_OF_ARRAY)]
         else:
             records = [cluster.jobs.get(job_id)]
-        pending = [job for job in records if job and job.state is JobState.PENDING and not job.spec.deadline]
         return [
             _Task(job.id, first_task(job.tasks) if task is None else task)
-            for job in pending
-            if cluster.auth.can_see(self._caller, job)
+            for job in records
+            if job and job.state is JobState.PENDING and cluster.auth.can_see(self._caller, job)
         ]
 
     def _has_dead_list(self, task: _Task) -> bool:

@@ -600,6 +600,75 @@ def test_a_hidden_reason_is_shown_too_and_a_busy_cluster_still_lets_it_queue():
     assert not explanation.suggestion.starts and rig.reason(rig.apply_suggestion(explanation.suggestion)) == "Resources"
 
 
+def failed_job(rig, **fields):
+    job = rig.job(**fields)
+    rig.finish(job.id, Exit(1))
+    return job
+
+
+def after(rig, dependencies, **fields):
+    return rig.job(dependencies=parse_dependencies(dependencies), **fields)
+
+
+@pytest.mark.parametrize(
+    ("dependencies", "never_starts", "failed_parents"),
+    [
+        ("afterok:1", True, [1]),
+        ("afterany:3", True, [1]),
+        ("after:4", True, [1]),
+        ("afterok:2,afterok:4", True, [1]),
+        ("afterok:1?afterany:4", True, [1]),
+        ("afterok:1?afterok:2", False, [1]),
+        ("afterany:3?afterok:2", False, [1]),
+        ("afterany:5", False, [1]),
+        ("afterok:6", True, []),
+    ],
+)
+def test_a_dead_dependency_is_followed_back_and_never_dropped(dependencies, never_starts, failed_parents):
+    rig = rig_with_accounts()
+    failed_job(rig)
+    rig.job()
+    after(rig, "afterok:1")
+    after(rig, "afterok:3")
+    after(rig, "afterok:1", deadline=rig.now + HOUR, time_limit=60)
+    rig.job_before_change(lambda: rig.set_partition(max_time=HOUR), time_limit=2 * HOUR)
+    explanation = rig.why(after(rig, dependencies))
+    assert explanation.never_starts == never_starts == (NEVER_STARTS in explanation.lines)
+    assert [parent.id for parent in explanation.failed_parents] == failed_parents
+    assert explanation.suggestion is None
+
+
+def test_a_failed_parent_is_named_after_it_has_left_memory():
+    rig = rig_with_accounts()
+    parent = failed_job(rig)
+    child = after(rig, f"afterok:{parent.id}")
+    rig.wait(HOUR)
+    assert parent.id not in rig.cluster.jobs
+    assert rig.why(child).failed_parents == (JobRef(parent.id),)
+
+
+def test_the_dependency_on_an_array_is_kept_from_its_first_failure_on():
+    rig = rig_with_accounts()
+    array = rig.job(array=((0, 1, 1),))
+    report = after(rig, f"afterok:{array.id}")
+    rig.finish(arrays.record_of_task(rig.cluster, array.id, 0).id, Exit(1))
+    explanation = rig.why(report)
+    assert explanation.failed_parents == (JobRef(array.id),)
+    assert not explanation.never_starts and not explanation.suggestion
+
+
+def test_only_the_tasks_whose_own_parents_are_stuck_can_never_start():
+    rig = rig_with_accounts()
+    first = rig.job(array=((0, 1, 1),))
+    second = after(rig, f"aftercorr:{first.id}", array=((0, 1, 1),))
+    third = after(rig, f"aftercorr:{second.id}", array=((0, 1, 1),))
+    rig.finish(arrays.record_of_task(rig.cluster, first.id, 0).id, Exit(1))
+    stuck = rig.why(f"{third.id}_0")
+    assert stuck.never_starts and stuck.job.tasks == ((0, 0, 1),)
+    assert stuck.failed_parents == (JobRef(first.id, ((0, 0, 1),)),)
+    assert not rig.why(f"{third.id}_1").never_starts
+
+
 def test_a_hold_hides_neither_a_dependency_nor_a_begin_time():
     rig = WhyRig()
     rig.job()

@@ -117,7 +117,7 @@ def test_only_what_varies_is_folded():
         "[Errno 2] no file: ...": [f"[Errno 2] no file: '/data/{name}.jpg'" for name in "abcd"],
         "No module named 'a'": ["No module named 'a'"],
         "No module named 'b'": ["No module named 'b'"],
-        "float32 loss N at N": ["float32 loss -1e-05 at 0x7f3a", "float32 loss 3 at 0xb0"],
+        "float32 loss N at N": ["float32 loss -1e-05 at 0x7f3a", "float32 loss 3 at 0xb000"],
     }
     expected = {message: cause for cause, messages in causes.items() for message in messages}
     assert fold(expected) == expected

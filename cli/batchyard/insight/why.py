@@ -1,5 +1,6 @@
 """`batchyard why`: a job, array or step in a few plain lines."""
 
+import gc
 import os
 import shutil
 from collections.abc import Iterator
@@ -24,11 +25,15 @@ def command(job: str | None) -> None:
     """
     rpc = HistoryClient()
     ref = resolve_job(rpc, job, os.getuid())
-    if os.isatty(1):
+    is_terminal = os.isatty(1)
+    if is_terminal:
         os.environ.setdefault("SLURM_TIME_FORMAT", "relative")  # so that most lines fit in 80 columns
-        write_lines(_styled_lines(explain(rpc, ref)))
-    else:
-        write_lines(format_report(explain(rpc, ref)))
+    gc.disable()  # For a large array, collections among its records would take most of the time.
+    try:
+        report = explain(rpc, ref)
+    finally:
+        gc.enable()  # This process may go on to another command.
+    write_lines(_styled_lines(report) if is_terminal else format_report(report))
 
 
 def _styled_lines(report: Report) -> Iterator[str]:

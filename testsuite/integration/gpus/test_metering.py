@@ -88,6 +88,11 @@ def test_each_task_is_charged_with_its_own_processes_and_the_job_with_each_gpu_o
     step = json.loads(atf.run_command_output(f"sacct --json -j {job}"))["jobs"][0]["steps"][1]
     assert {"type": "gres", "name": "gpuutil", "id": 0, "count": 65} in step["tres"]["requested"]["average"]
     assert counters(job) == [-1]
+    told = atf.run_command_output(f"batchyard why {job}", fatal=True)
+    figures = re.findall(r"(\d) of node1: (\d+)% busy, peak (\w+) of (\w+)", told)
+    assert [(gpu, peak, size) for gpu, _, peak, size in figures] == [("0", "31G", "40G"), ("1", "11G", "40G")]
+    assert 90 >= int(figures[0][1]) > int(figures[1][1]) > 0
+    assert "busy, memory 11.00 GB of 40.00 GB\n" in atf.run_command_output(f"seff {job}", fatal=True)
     (row,) = json.loads(atf.run_command_output(f"batchyard usage --json {job}", fatal=True))
     assert row["gpu_efficiency"] > 0 and row["gpu_measured"] == 1
 
@@ -97,6 +102,8 @@ def test_jobs_that_share_a_gpu_are_told_apart(machine):
     machine.tell(1, busy=70, used=9 * GIB, processes=[one, 70, 8 * GIB, other, 0, GIB])
     wait_for_figures(first, "gpumem=8G", "gpuutil=70")
     wait_for_figures(second, "gpumem=1G", "gpuutil=0")
+    told = atf.run_command_output(f"batchyard why {second}", fatal=True)
+    assert "0 of node1: 0% busy with a share of 50%, peak 1G of 20G" in told
     finish(first, second)
 
 
