@@ -23,7 +23,13 @@ from batchyard.sched.model.job import Job, JobRef, JobState
 from batchyard.sched.model.replies import ConfigReply
 from batchyard.sched.model.resolved_request import minimum_resources
 
-COMMAND = Command("seff", "Usage: seff JOB...", help_options("h"), operands="JOB...")
+COMMAND = Command(
+    "seff",
+    "Usage: seff JOB...",
+    help_options("h"),
+    operands="JOB...",
+    epilogue="Shows how much of its CPUs, memory and GPUs a job has used. JOB is an id or a name.",
+)
 
 
 def main(argv: list[str], console: Console) -> int:
@@ -92,6 +98,9 @@ def _cpu_lines(use: ResourceUse) -> Iterator[str]:
 def _memory_lines(use: ResourceUse) -> Iterator[str]:
     is_sum_of_peaks = sum(allocation.tasks for allocation in use.job.placement) > 1
     yield f"Memory Utilized: {_size(use.total_memory_peak)}" + (" (estimated maximum)" if is_sum_of_peaks else "")
+    if not use.total_memory_held:
+        yield "Memory Efficiency: not available, as the job asked for no memory"
+        return
     per_cpu = use.job.spec.request.mem_per_cpu
     request = f"{_size(per_cpu)}/core" if per_cpu else f"{_size(use.memory_held)}/node"
     efficiency = _percent(use.total_memory_peak, use.total_memory_held)

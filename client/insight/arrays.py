@@ -67,9 +67,10 @@ def _group_lines(label: str, array_id: int, group: Group) -> Iterator[Line]:
     summary = group.summary
     yield Line(label, f"{count_tasks(len(summary.tasks))}: {summary.cause}")
     where = f" on {format_hosts(summary.nodes)}" if summary.nodes else ""
-    yield Line(label, f"{_describe_end(summary)}{where}: {format_tasks(array_id, summary.tasks)}")
     first = group.failures[0]
-    if first.log:
+    end = summary.state if first.run.job.failure else _describe_end(summary)  # A failed launch has no real exit.
+    yield Line(label, f"{end}{where}: {format_tasks(array_id, summary.tasks)}")
+    if first.log and not first.run.job.failure:
         yield Line(LOG, f"{os.fsdecode(first.log)} {first.log_problem}".rstrip())
 
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from batchyard.conf.values import ranges
 from batchyard.sched.model.filenames import DEV_NULL, RUN_HEADER, batch_path, differs_by_node_or_task, expand
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.snapshot import live_path
 from batchyard.sched.model.step import BATCH_STEP, Step
 
 BINARY_DATA = "(binary data)"  # stands for a line of it
@@ -39,6 +40,8 @@ def output_paths(job: Job, step: Step | None = None, stderr: bool = False) -> li
     spec = job.spec if step is None or step.id == BATCH_STEP else step.spec
     pattern = spec.stderr if stderr and spec.stderr else spec.stdout
     paths = [batch_path(job, pattern)] if step is None or step.id == BATCH_STEP else _step_paths(job, step, pattern)
+    if job.finished:  # What it wrote within its snapshot has been moved to the work tree.
+        paths = list(map(live_path, paths))
     return [path for path in dict.fromkeys(paths) if path not in (b"", DEV_NULL)]
 
 
@@ -107,6 +110,8 @@ def _fit_for_reading(text: str) -> str:
 
 def _open_plain_file(path: bytes) -> BinaryIO:
     """A job's output may be a pipe or a terminal, and reading that would block or take another reader's data."""
+    if not os.path.exists(path):  # It may have been moved out of a snapshot while it was followed.
+        path = live_path(path)
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     if not stat.S_ISREG(os.fstat(fd).st_mode):
         os.close(fd)

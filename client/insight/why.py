@@ -72,7 +72,8 @@ def _explain_unfinished(rpc: RpcClient, explanation: Explanation, runs: list[Job
     lines += snapshot_lines(job)
     lines += retry_lines(job)
     lines += origin_lines(rpc, explanation.failed_parents, read_logs)
-    lines += _suggestion_lines(explanation)
+    if not (job.retries and job.not_before > time.time()):  # A retry's backoff is no --begin to leave out.
+        lines += _suggestion_lines(explanation)
     return Report(job, explanation.headline, tuple(lines))
 
 
