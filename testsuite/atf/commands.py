@@ -62,6 +62,7 @@ def run_batchyard(*arguments):
     print("$ batchyard", *words, flush=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [installation.command("batchyard"), *words])  # it finds the daemons beside itself
+        patch.setattr(sys, "stdout", sys.__stdout__)  # a Textual app under test puts one there that takes no bytes
         assert batchyard.main(words, Console("batchyard")) == 0
 
 
