@@ -271,6 +271,7 @@ class StepRun:
 
     def _start_runtime(self) -> None:
         self._runtime_is_started = True
+        os.umask(self._local.program.umask & 0o777)  # for the step's output files, and for its tasks
         try:
             self._stdio.open_error_file()
         except (OSError, ValueError) as error:

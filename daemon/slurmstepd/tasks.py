@@ -63,7 +63,6 @@ class TaskGroup:
 
     def start(self) -> None:
         """Raises OSError or ValueError, and some tasks may be running then."""
-        os.umask(self._local.program.umask & 0o777)
         for task in self._local.tasks:
             fds = self._stdio.open_for_task(task.rank)
             if self._local.is_hook:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from batchyard.daemon.slurmstepd.runtimes.engine import FIRST_COMMAND
-from batchyard.daemon.slurmstepd.runtimes.image_engine import ImageEngine, ImageSource, format_mount
+from batchyard.daemon.slurmstepd.runtimes.image_engine import ImageEngine, ImageSource, enroot_environment, format_mount
 from batchyard.daemon.slurmstepd.runtimes.storage import NamedContainer
 from batchyard.sched.model.container import APPTAINER, ContainerMount
 
@@ -45,9 +45,9 @@ class Apptainer(ImageEngine):
     def _unpack(self, source: ImageSource, cache: Path, rootfs: Path) -> NamedContainer:
         self._use_cache(cache)
         self._commands.run([*_COMMAND, "build", "--sandbox", str(rootfs), source.reference or source.file])
-        return NamedContainer(self.name, work_dir=self._image_work_dir(cache))
+        return NamedContainer(self.name, enroot_environment(source, rootfs), self._image_work_dir(cache))
 
-    def _launch_named(self, named: NamedContainer, rootfs: Path, mounts: list[ContainerMount]) -> None:
+    def _launch_named(self, rootfs: Path, mounts: list[ContainerMount]) -> None:
         self._use_cache(self._scratch)
         for mount in mounts:
             _make_mount_point(rootfs, mount)

@@ -154,8 +154,10 @@ class ContainerRuntime(HostRuntime):
         owner = self._local.job.owner
         parent = os.path.join(self._local.context.spool, _CONTAINERS_DIRECTORY)
         directory = os.path.join(parent, str(owner.uid))
-        os.makedirs(parent, 0o711, exist_ok=True)
-        os.makedirs(directory, 0o700, exist_ok=True)
+        for path, mode in ((parent, 0o711), (directory, 0o700)):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(path, mode)
+                os.chmod(path, mode)  # the umask is the job's
         if os.getuid() == 0:
             os.chown(directory, owner.uid, owner.gid, follow_symlinks=False)
         return os.path.realpath(directory)
@@ -196,8 +198,8 @@ class ContainerRuntime(HostRuntime):
     def _container_variables(self, of_task: Variables) -> Variables:
         """Those of the container's own that the task gets.
 
-        As in Slurm, the job's variables beat a bundle's. As in pyxis, an image's beat those that the user submitted,
-        but for the ones that --container-env names. What the scheduler has set always holds.
+        As in Slurm, the job's variables beat a bundle's. As in pyxis, an image's beat those that the user submitted.
+        What the scheduler has set always holds.
         """
         assert self._ready
         local = self._local
@@ -205,7 +207,6 @@ class ContainerRuntime(HostRuntime):
             kept = set(of_task)
         else:
             kept = {name for name, value in of_task.items() if local.submitted_environment.get(name) != value}
-            kept.update(of_task.keys() & self._container.job_variables)
         own = environment.without_device_variables(environment.unpack(self._ready.environment), local.job)
         return {
             name: value for name, value in own.items() if name not in kept and not name.startswith(_SCHEDULER_PREFIXES)

@@ -8,7 +8,6 @@ so that a tag that has moved is followed, and fetches only what its cache lacks.
 import abc
 import contextlib
 import os
-import pwd
 import tarfile
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -22,7 +21,9 @@ from batchyard.daemon.slurmstepd.runtimes.engine import (
 )
 from batchyard.daemon.slurmstepd.runtimes.shim_messages import ShimRequest
 from batchyard.daemon.slurmstepd.runtimes.storage import ROOTFS, NamedContainer, UserStorage
+from batchyard.sched.model import environment
 from batchyard.sched.model.container import REGISTRY_SCHEME, ContainerMount
+from batchyard.sched.model.environment import Variables
 
 _SQUASHFS_MAGIC = b"hsqs"
 _SIF_MAGIC = b"SIF_MAGIC"
@@ -31,11 +32,12 @@ _SHARED_DIRECTORIES = (b"/tmp",)
 
 
 class ImageSource(NamedTuple):
-    """Exactly one of these is set."""
+    """Exactly one of the first three is set."""
 
     reference: str = ""  # of an OCI image, with the transport by which both engines know it
     directory: str = ""  # a root file system
     file: str = ""  # a SIF or SquashFS file
+    is_squashfs: bool = False
 
 
 class ImageEngine(ContainerEngine, abc.ABC):
@@ -61,7 +63,7 @@ class ImageEngine(ContainerEngine, abc.ABC):
         """Fetch an image that is no directory, and copy its files to the new directory `rootfs`."""
 
     @abc.abstractmethod
-    def _launch_named(self, named: NamedContainer, rootfs: Path, mounts: list[ContainerMount]) -> None:
+    def _launch_named(self, rootfs: Path, mounts: list[ContainerMount]) -> None:
         """Launch FIRST_COMMAND in a named container."""
 
     def start(self) -> StartedContainer:
@@ -71,17 +73,20 @@ class ImageEngine(ContainerEngine, abc.ABC):
         mounts = self._mounts(driver)
         if container.name:
             named = self._find_or_create_named(container.name)
-            self._launch_named(named, self._storage.named_directory(container.name) / ROOTFS, mounts)
+            self._launch_named(self._storage.named_directory(container.name) / ROOTFS, mounts)
             pid = self._commands.wait_for_first_process()
             image_work_dir = named.work_dir
+            variables = environment_of(pid) | named.environment
         else:
             source = self._owned_by_user(_identify(container.image))
             with self._image_cache(source) as cache:
                 self._launch_image(source, cache, mounts)
                 pid = self._commands.wait_for_first_process()
                 image_work_dir = self._image_work_dir(cache) if source.reference else ""
+            variables = environment_of(pid) | enroot_environment(source, Path(f"/proc/{pid}/root"))
 
-        variables = environment_of(pid)
+        of_job = environment.unpack(self._request.environment)
+        variables |= {name: of_job[name] for name in container.job_variables if name in of_job}
         if image_work_dir == "/":  # which engines also report for an image that has none
             image_work_dir = ""
         return StartedContainer(
@@ -148,8 +153,6 @@ class ImageEngine(ContainerEngine, abc.ABC):
     def _home_directories(self) -> list[bytes]:
         """The user's one home, or none if there is none on this node."""
         home = self._commands.environment.get("HOME", "")
-        with contextlib.suppress(KeyError):
-            home = home or pwd.getpwuid(os.getuid()).pw_dir
         is_usable = home.startswith("/") and home.strip("/") and os.path.isdir(home)
         return [os.fsencode(os.path.normpath(home))] if is_usable else []
 
@@ -157,6 +160,15 @@ class ImageEngine(ContainerEngine, abc.ABC):
 def format_mount(mount: ContainerMount) -> str:
     """As both engines take it."""
     return f"{os.fsdecode(mount.source)}:{os.fsdecode(mount.target)}:{'ro' if mount.read_only else 'rw'}"
+
+
+def enroot_environment(source: ImageSource, root: Path) -> Variables:
+    """pyxis's users make SquashFS files with enroot, which writes an image's variables to /etc/environment."""
+    path = root / "etc/environment"
+    if not source.is_squashfs or path.is_symlink() or not path.is_file():
+        return {}
+    variables = environment.unpack(path.read_bytes().replace(b"\n", b"\0"))
+    return {name: value.removeprefix('"').removesuffix('"') for name, value in variables.items() if name.isidentifier()}
 
 
 def _identify(image: bytes) -> ImageSource:
@@ -167,7 +179,9 @@ def _identify(image: bytes) -> ImageSource:
         return ImageSource(directory=text)
     with open(text, "rb") as file:
         magic = file.read(_MAGIC_LENGTH)
-    if magic.startswith(_SQUASHFS_MAGIC) or _SIF_MAGIC in magic:
+    if magic.startswith(_SQUASHFS_MAGIC):
+        return ImageSource(file=text, is_squashfs=True)
+    if _SIF_MAGIC in magic:
         return ImageSource(file=text)
     with contextlib.suppress(tarfile.TarError, EOFError), tarfile.open(text) as archive:
         names = {os.path.normpath(name) for name in archive.getnames()}

@@ -95,11 +95,11 @@ class Podman(ImageEngine):
         image_id = self._pull(source, cache)
         mount = [*self._podman(cache), "image", "mount", image_id]
         self._commands.run(["/bin/sh", "-c", _COPY_IMAGE, "sh", str(rootfs), *mount])
-        return NamedContainer(self.name, tuple(self._image_config.get("Env") or ()), self._image_work_dir(cache))
+        variables = dict(entry.split("=", 1) for entry in self._image_config.get("Env") or () if "=" in entry)
+        return NamedContainer(self.name, variables, self._image_work_dir(cache))
 
-    def _launch_named(self, named: NamedContainer, rootfs: Path, mounts: list[ContainerMount]) -> None:
-        variables = [f"--env={variable}" for variable in named.environment]
-        self._launch([], [*variables, "--rootfs", str(rootfs)], mounts)
+    def _launch_named(self, rootfs: Path, mounts: list[ContainerMount]) -> None:
+        self._launch([], ["--rootfs", str(rootfs)], mounts)
 
     def _podman(self, directory: Path) -> list[str]:
         """The start of a command that works on the store in `directory`. No other command may be using that store."""

@@ -11,6 +11,7 @@ namespace, so removing a directory can never reach through a mount.
 
 import contextlib
 import os
+import pwd
 import shutil
 import signal
 import sys
@@ -32,9 +33,19 @@ from batchyard.daemon.slurmstepd.runtimes.shim_messages import ContainerReady, S
 from batchyard.daemon.slurmstepd.runtimes.storage import UserStorage
 from batchyard.sched.model import environment
 from batchyard.sched.model.container import APPTAINER, ENGINES, PODMAN
+from batchyard.sched.model.environment import Variables
 
 _IMAGE_ENGINES = {APPTAINER: Apptainer, PODMAN: Podman}
 _KILL_INTERVAL = 0.01  # seconds
+
+
+def _engine_environment(request: ShimRequest) -> Variables:
+    """The job's variables, which may name a proxy or a file of credentials. Under --export=NONE they lack HOME."""
+    variables = environment.unpack(request.environment)
+    variables["PATH"] = os.pathsep.join(filter(None, (variables.get("PATH"), os.fsdecode(request.daemon_path))))
+    with contextlib.suppress(KeyError):  # the user has no name on this node
+        variables.setdefault("HOME", pwd.getpwuid(os.getuid()).pw_dir)
+    return variables
 
 
 def _choose_engine(request: ShimRequest, storage: UserStorage, commands: EngineCommands) -> ContainerEngine:
@@ -75,10 +86,9 @@ def _on_sigterm(_number: int, _frame: object) -> NoReturn:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _on_sigterm)
+    os.umask(0o022)  # an image's files must not depend on the job that first fetched it
     linux.become_subreaper()
     request: ShimRequest = decoder(ShimRequest)(sys.stdin.buffer.read())
-    variables = environment.unpack(request.environment)
-    variables["PATH"] = os.pathsep.join(filter(None, (variables.get("PATH"), os.fsdecode(request.daemon_path))))
     try:
         if request.snapshot:
             from batchyard.daemon.slurmstepd.runtimes.in_snapshot import enter_snapshot  # few jobs need its imports
@@ -87,7 +97,7 @@ def main() -> None:
         with contextlib.ExitStack() as stack:  # which unwinds from the last of these to the first
             storage = stack.enter_context(UserStorage(Path(os.fsdecode(request.directory))))
             stack.callback(_kill_descendants)
-            engine = _choose_engine(request, storage, EngineCommands(variables, storage.scratch))
+            engine = _choose_engine(request, storage, EngineCommands(_engine_environment(request), storage.scratch))
             stack.callback(engine.stop)
             stack.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)
             _run_container(request, engine)

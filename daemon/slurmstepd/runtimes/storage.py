@@ -31,7 +31,7 @@ class NamedContainer(Record, frozen=True):
     """What a named container keeps of its image, apart from the files."""
 
     engine: str
-    environment: tuple[str, ...] = ()  # as NAME=value
+    environment: dict[str, str] = {}  # those of its variables that the engine does not find in the files
     work_dir: str = ""
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -102,6 +103,15 @@ def test_a_directory_is_an_image_that_stays_as_it_is(site, make_image, engine, i
     assert Path("root/release").read_text() == "one\n"
 
 
+def test_a_squashfs_file_has_its_variables_in_etc_environment(site, make_image):
+    site.options("apptainer")
+    mksquashfs = shutil.which("mksquashfs", path=f"{os.environ['PATH']}:/opt/apptainer/bin")
+    make_image().write_directory(Path("root"))
+    Path("root/etc/environment").write_text("# a comment\nA=one two\n")
+    subprocess.run([mksquashfs, "root", "image.sqsh", "-quiet", "-no-progress"], check=True)
+    assert site.output("env A=job srun --container-image=image.sqsh sh -c 'echo $A'") == "one two\n"
+
+
 def test_a_sif_file_runs_under_apptainer_only(site, podman):
     site.options("apptainer")
     site.output(f"apptainer --silent build image.sif docker-archive:{site.root}/image.tar")
@@ -135,6 +145,14 @@ def test_a_mistake_gets_one_line(site, podman, options, cause):
     assert cause in line
 
 
+def test_one_user_s_umask_does_not_close_the_node_s_containers_to_others(site, podman):
+    directory = site.spool / "node2/containers"
+    shutil.rmtree(directory, ignore_errors=True)
+    site.output(f"sh -c 'umask 077; sbatch -W -w node2 -o out {podman} --wrap umask'")
+    assert Path("out").read_text().endswith("0077\n")
+    assert (Path("out").stat().st_mode & 0o777, directory.stat().st_mode & 0o777) == (0o600, 0o711)
+
+
 def test_root_gets_no_container(site, podman):
     assert "never run as root" in atf.run_command_error(f"srun {podman} true", fatal=True, xfail=True)
 
@@ -150,6 +168,24 @@ def test_a_fetch_that_hangs_can_be_cancelled_and_reaches_its_time_limit(site, re
     atf.wait_for_job_state(job, state, fatal=True)
     site.check_nothing_is_left()
     assert "CANCELLED AT" in Path("out").read_text() and "ran\n" not in Path("out").read_text()
+
+
+def test_an_srun_that_is_terminated_during_a_fetch_ends_its_step(site, registry, podman):
+    registry.requests.clear()
+    line = f"exec {site.as_user} srun {podman} --container-image={registry.address}#stalled true"
+    with subprocess.Popen(line, shell=True, stdin=subprocess.DEVNULL) as srun:
+        atf.repeat_until(lambda: any("/stalled/" in request for request in registry.requests), fatal=True)
+        srun.terminate()
+        assert srun.wait(atf.commands.TIMEOUT) == 128 + signal.SIGTERM
+    site.check_nothing_is_left()
+
+
+def test_task_prologs_and_epilogs_run_outside(site, podman):
+    atf.make_bash_script("prolog", "test -e /usr/bin/env && echo export FROM_PROLOG=outside")
+    atf.make_bash_script("epilog", "test -e /usr/bin/env && touch done")
+    hooks = "--task-prolog=./prolog --task-epilog=./epilog"
+    assert site.output(f"srun {hooks} {podman} sh -c 'echo $FROM_PROLOG; cat /release'") == "outside\none\n"
+    assert Path("done").exists()
 
 
 def test_a_task_has_its_input_its_pmi_socket_its_limits_and_its_own_end(site, podman):
@@ -205,12 +241,14 @@ def test_a_job_with_a_snapshot_sees_the_frozen_code(site, podman):
     assert Path("out").read_text().startswith("frozen\n" * 2) and Path("project/made").exists()
 
 
-def test_nvidia_s_driver_comes_from_the_node(site, podman):
+@engines
+def test_nvidia_s_driver_comes_from_the_node(site, engine):
     Path("libcuda.so.550.1").write_text("driver\n")
     atf.make_bash_script("ldconfig", f"echo '\tlibcuda.so.1 (libc6,x86-64) => {Path.cwd()}/libcuda.so.550.1'")
-    Path("nvidia-smi").write_text("#!/bin/sh\ncat $LD_LIBRARY_PATH/libcuda.so.1\n")
+    Path("nvidia-smi").write_text("#!/bin/sh\ncat ${LD_LIBRARY_PATH#/mine:}/libcuda.so.1\n")
     Path("nvidia-smi").chmod(0o755)
-    command = f"env PATH=$PWD:$PATH srun --gpus=1 {podman} --container-workdir=/ nvidia-smi"
+    keep = "--export=ALL,LD_LIBRARY_PATH=/mine --container-env=LD_LIBRARY_PATH"
+    command = f"env -u LD_LIBRARY_PATH PATH=$PWD:$PATH srun --gpus=1 {site.options(engine)} {keep} nvidia-smi"
     assert site.output(command) == "driver\n"
 
 
@@ -219,6 +257,17 @@ def test_the_next_container_removes_what_a_lost_supervisor_has_left(site, podman
     psutil.Process(int(atf.wait_for_text("out"))).kill()
     atf.wait_for_job_state(job, "NODE_FAIL", fatal=True)
     site.output(f"srun -w node1 {podman} true")
+    site.check_nothing_is_left()
+
+
+def test_an_image_that_no_step_has_used_for_long_is_removed(site, podman):
+    site.output(f"srun -w node1 {podman} true")
+    images = site.spool / f"node1/containers/{site.user.pw_uid}/images"
+    for cache in images.iterdir():
+        os.utime(cache, (0, 0))
+    Path("other.tar").write_bytes((site.root / "image.tar").read_bytes())
+    site.output(f"srun -w node1 {podman} --container-image=other.tar true")
+    assert len(list(images.iterdir())) == 1
     site.check_nothing_is_left()
 
 
@@ -253,6 +302,10 @@ def test_other_forms_of_oci_conf(site):
         assert site.output(f"env A=job srun {bundle} sh -c 'grep ^A= /workspace/*/environment'") == "A=job\n"
         assert os.listdir() == ["environment"]
         site.check_nothing_is_left()
+
+        site.configure("oci.conf", f'RunTimeRun="crun --root={site.home}/crun run --bundle %b %n.%u.%j.%s.%t"\n')
+        assert site.output(f"srun {bundle} cat /release") == "one\n"
+        shutil.rmtree(site.home / "crun")  # there was no RunTimeDelete
 
         site.configure("oci.conf", 'IgnoreFileConfigJson=true\nRunTimeRun="apptainer -s exec --userns %r %@"\n')
         assert site.output(f"srun {bundle}/rootfs cat /release") == "one\n"
