@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from batchyard.client.errors import Failure
 from batchyard.client.snapshot.git import Git
 from batchyard.client.snapshot.selection import SelectedFile, select_files
-from batchyard.client.snapshot.store import FrozenFile, Manifest, Outputs, Store
+from batchyard.client.snapshot.store import FrozenFile, Manifest, Outputs, SnapshotStore
 from batchyard.client.transport.codec import encode
 from batchyard.conf.digest import digest
 from batchyard.conf.records import Record
@@ -39,7 +39,7 @@ class _KnownDigests(Record, frozen=True):
     by_path: dict[bytes, _KnownDigest] = {}
 
 
-def capture(git: Git, work_tree: bytes, store: Store) -> Snapshot:
+def capture(git: Git, work_tree: bytes, store: SnapshotStore) -> Snapshot:
     """Raises Failure for a work tree that is too large."""
     with store.locked():  # which also keeps jobs from returning files while they are being listed
         _forget_deleted_outputs(store, work_tree)
@@ -57,7 +57,7 @@ def capture(git: Git, work_tree: bytes, store: Store) -> Snapshot:
         return store.snapshot(name, manifest)
 
 
-def _forget_deleted_outputs(store: Store, work_tree: bytes) -> None:
+def _forget_deleted_outputs(store: SnapshotStore, work_tree: bytes) -> None:
     """The user may later make a file of the same name, and that is to be frozen."""
     outputs = store.outputs()
     existing = frozenset(path for path in outputs.paths if os.path.lexists(os.path.join(work_tree, path)))
@@ -86,7 +86,7 @@ def _format_size(size: int) -> str:
     return f"{size} B"
 
 
-def _store_files(store: Store, work_tree: bytes, selected: list[SelectedFile]) -> tuple[FrozenFile, ...]:
+def _store_files(store: SnapshotStore, work_tree: bytes, selected: list[SelectedFile]) -> tuple[FrozenFile, ...]:
     known = store.read_hints(b"digests", _KnownDigests).by_path
     settled_time = int(time.time()) - _TIMESTAMP_GRANULARITY
     still_known = {}

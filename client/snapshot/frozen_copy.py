@@ -33,7 +33,7 @@ from batchyard.client.snapshot.selection import (
     parents,
     select_files,
 )
-from batchyard.client.snapshot.store import MIRROR_DIRECTORY, FrozenFile, Manifest, Store
+from batchyard.client.snapshot.store import MIRROR_DIRECTORY, FrozenFile, Manifest, SnapshotStore
 from batchyard.sched.model.snapshot import Snapshot, is_within, mirrored_top
 
 _PYTHON_STARTUP = os.path.join(os.path.dirname(__file__), "python_startup.py")
@@ -47,7 +47,7 @@ class FrozenCopy:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.store = Store.of(snapshot)
+        self.store = SnapshotStore.of(snapshot)
         self._name = os.path.basename(snapshot.manifest)
         self._home = self.store.path(b"copies", self._name)
         self.python_directory = os.path.join(self._home, b"python")

@@ -13,7 +13,7 @@ from batchyard.client.errors import Failure
 from batchyard.client.snapshot.frozen_copy import FrozenCopy
 from batchyard.client.snapshot.git import Git
 from batchyard.client.snapshot.job_files import FileReturn, show_new_entries
-from batchyard.client.snapshot.store import Store, try_exclusive_lock
+from batchyard.client.snapshot.store import SnapshotStore, try_exclusive_lock
 from batchyard.sched.model.snapshot import Snapshot, live_path
 
 IDLE_SECONDS = 3 * 86400  # after which a copy is removed
@@ -68,13 +68,13 @@ def leave(snapshot: Snapshot, manifest_fd: int, job_id: int, start_time: float, 
     return returning.notices
 
 
-def remove_idle_copies(store: Store, work_tree: bytes, git: Git) -> None:
+def remove_idle_copies(store: SnapshotStore, work_tree: bytes, git: Git) -> None:
     for name in os.listdir(store.path(b"copies")):
         with contextlib.suppress(OSError, Failure):  # it stays, and is no reason to refuse a job
             _remove_if_idle(store, name, work_tree, git)
 
 
-def _remove_if_idle(store: Store, name: bytes, work_tree: bytes, git: Git) -> None:
+def _remove_if_idle(store: SnapshotStore, name: bytes, work_tree: bytes, git: Git) -> None:
     if store.seconds_idle(name) < IDLE_SECONDS:
         return
     copy = FrozenCopy(store.snapshot(name, store.read_manifest(name)))

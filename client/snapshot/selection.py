@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from batchyard.client.errors import Failure
 from batchyard.client.snapshot.git import Git, ListedFile
-from batchyard.client.snapshot.store import Store
+from batchyard.client.snapshot.store import SnapshotStore
 from batchyard.sched.model.snapshot import is_within
 
 PYTHON_CACHE = b"__pycache__"
@@ -36,7 +36,7 @@ class SelectedFile(NamedTuple):
     status: os.stat_result  # of a link, its own
 
 
-def select_files(git: Git, work_tree: bytes, store: Store) -> list[SelectedFile]:
+def select_files(git: Git, work_tree: bytes, store: SnapshotStore) -> list[SelectedFile]:
     """The regular files and symbolic links to freeze, by path."""
     files = {file.path: file for file in _Selector(git, work_tree, store).files_of(b"")}
     # git still lists the files of a tracked directory that has since been replaced by a link.
@@ -46,7 +46,7 @@ def select_files(git: Git, work_tree: bytes, store: Store) -> list[SelectedFile]
     return [files[path] for path in sorted(paths) if os.path.dirname(path) in code_directories]
 
 
-def directories_awaiting_output(git: Git, work_tree: bytes, store: Store, paths: list[bytes]) -> list[bytes]:
+def directories_awaiting_output(git: Git, work_tree: bytes, store: SnapshotStore, paths: list[bytes]) -> list[bytes]:
     """Those of the paths that are small directories with nothing of the user's, and where a new file is not ignored."""
     selector = _Selector(git, work_tree, store)
     directories = list(filter(selector.has_only_output, paths))
@@ -84,7 +84,7 @@ def parent_directories(paths: Iterable[bytes]) -> set[bytes]:
 
 
 class _Selector:
-    def __init__(self, git: Git, work_tree: bytes, store: Store) -> None:
+    def __init__(self, git: Git, work_tree: bytes, store: SnapshotStore) -> None:
         self._git = git
         self._work_tree = work_tree
         self._store = store

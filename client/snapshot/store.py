@@ -62,12 +62,12 @@ def content_digest(content: bytes) -> str:
     return digest(content, 20).hex()
 
 
-class Store:
+class SnapshotStore:
     def __init__(self, directory: bytes) -> None:
         self.directory = directory
 
     @classmethod
-    def create(cls, work_tree: bytes, git: Git) -> "Store":
+    def create(cls, work_tree: bytes, git: Git) -> "SnapshotStore":
         """The store of this process's user, which is made if there is none.
 
         Inside .git it is safe from `git clean`, and from tools that search the work tree. The git directory of a linked
@@ -102,7 +102,7 @@ class Store:
         self.write(b".git/HEAD", b"ref: refs/heads/none\n")
 
     @classmethod
-    def of(cls, snapshot: Snapshot) -> "Store":
+    def of(cls, snapshot: Snapshot) -> "SnapshotStore":
         return cls(os.path.dirname(os.path.dirname(snapshot.manifest)))
 
     def path(self, *names: bytes) -> bytes:

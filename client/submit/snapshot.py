@@ -24,7 +24,7 @@ from batchyard.client.snapshot.frozen_copy import FrozenCopy
 from batchyard.client.snapshot.git import Git, NoWorkTree
 from batchyard.client.snapshot.job_files import show_new_entries
 from batchyard.client.snapshot.selection import LOG_SUFFIXES
-from batchyard.client.snapshot.store import Store
+from batchyard.client.snapshot.store import SnapshotStore
 from batchyard.client.submit.batch import BatchJob
 from batchyard.client.submit.context import SubmitContext
 from batchyard.sched.model.environment import Variables
@@ -93,7 +93,7 @@ class SnapshotTaker:
         match = COPY_PATH.match(directory)
         if not match:
             return None
-        store = Store(match["store"])
+        store = SnapshotStore(match["store"])
         copy = FrozenCopy(store.snapshot(match["name"], store.read_manifest(match["name"])))
         is_among_frozen_files = copy.relative(live_path(directory)) in copy.frozen_directories
         return copy if is_among_frozen_files or "SLURM_JOB_ID" in self._context.environ else None
@@ -114,7 +114,7 @@ class SnapshotTaker:
         return self._capture(spec, work_dir, work_tree)
 
     def _capture(self, spec: JobSpec, work_dir: bytes, work_tree: bytes) -> FrozenCopy:
-        store = Store.create(work_tree, self._git)
+        store = SnapshotStore.create(work_tree, self._git)
         store.add_log_patterns(set(_log_patterns(spec, work_dir, work_tree)))
         if work_tree not in self._copies:
             copy = FrozenCopy(capture(self._git, work_tree, store))

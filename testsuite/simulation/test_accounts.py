@@ -6,6 +6,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from sampling import sample_size
 from simulation.rig import ROOT, Rig
 
 from batchyard.cli.sacctmgr.edits import parse_edit
@@ -242,7 +243,7 @@ _commands = st.sampled_from(list(_NAMES)).flatmap(
 )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=30, phases=[Phase.generate])
+@settings(derandomize=True, database=None, deadline=None, max_examples=sample_size(6), phases=[Phase.generate])
 @given(st.lists(st.tuples(_commands, st.sampled_from([ROOT, ROOT, ADA]), st.booleans()), min_size=40, max_size=40))
 def test_any_commands_leave_a_whole_database_that_the_store_has_too(commands):
     rig, stored = Rig(), {}

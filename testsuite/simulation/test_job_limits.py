@@ -5,6 +5,7 @@ from decimal import Decimal
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from sampling import sample_size
 from simulation.accounting_rig import ANN, BOB, CAT, DAN, AccountingRig, gpu
 from simulation.rig import requests
 
@@ -206,7 +207,7 @@ _other = st.tuples(
 )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=40, phases=[Phase.generate])
+@settings(derandomize=True, database=None, deadline=None, max_examples=sample_size(8), phases=[Phase.generate])
 @given(st.lists(st.one_of(_submit, _submit, _other), min_size=30, max_size=50), st.sampled_from(["cr_cpu", "cr_core"]))
 def test_no_limit_is_ever_exceeded(events, select):
     rig = lab(

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from sampling import sample_size
 from simulation.rig import NODES, ROOT, USERS, Rig, requests
 
 from batchyard.conf.files.partitions import update_partition
@@ -203,7 +204,7 @@ JOBS = st.tuples(requests, st.sampled_from("pq"), st.booleans(), st.sampled_from
 PAIR = {"s": ["a", "b"], "t": ["c"], "top": ["s", "t"]}
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, phases=["generate"])
+@settings(max_examples=sample_size(8), derandomize=True, deadline=None, phases=["generate"])
 @given(
     st.sampled_from(["cr_cpu", "cr_core_memory"]), KEYS, KEYS, st.booleans(), st.lists(JOBS, min_size=8, max_size=20)
 )
@@ -255,7 +256,7 @@ def test_a_job_goes_under_the_lowest_and_fewest_switches(request_, expected):
     assert used(submit(cluster(tree=TREE), **request_)) == expected
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, phases=["generate"])
+@settings(max_examples=sample_size(5), derandomize=True, deadline=None, phases=["generate"])
 @given(st.lists(st.integers(0, 2), min_size=12, max_size=12), st.integers(1, 16))
 def test_no_fewer_leaves_would_do(taken, tasks):
     rig, free = cluster(tree=leaves(p=4, q=2, r=3, s=3) | {"top": "pqrs"}), Counter()

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from sampling import sample_size
 from simulation.accounting_rig import ANN, BOB, CAT, AccountingRig, gpu
 from simulation.cloud_rig import CloudRig
 from simulation.rig import NODES, ROOT, requests
@@ -821,7 +822,7 @@ sites = st.fixed_dictionaries(
 policies = st.sampled_from(["", "", "MaxTRESPerUser=gres/gpu=4", "GrpTRES=cpu=14", "MaxTRESRunMinsPerUser=cpu=900"])
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60, phases=[Phase.generate])
+@settings(derandomize=True, database=None, deadline=None, max_examples=sample_size(12), phases=[Phase.generate])
 @given(sites, policies, st.booleans(), st.lists(jobs, min_size=8, max_size=14), st.randoms(use_true_random=True))
 def test_the_suggestion_really_starts_the_job(site, limit, maintenance, queue, random):
     commands = [f"modify qos normal set {limit}"] if limit else []

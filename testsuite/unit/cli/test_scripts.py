@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from sampling import sample_size
 
 from batchyard.cli.common.console import Console
 from batchyard.cli.sbatch import read_batch_job
@@ -17,7 +18,11 @@ from batchyard.client.errors import Failure
 from batchyard.sched.model.resources import ResourceRequest
 
 seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck)
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=sample_size(60),
+    suppress_health_check=list(HealthCheck),
 )
 
 
