@@ -27,8 +27,9 @@ def personal_cluster(monkeypatch):
 
 
 def cluster_processes():
-    lines = {each: " ".join(each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"])}
-    return [process for process, line in lines.items() if personal_directory() in line]
+    """Their command lines."""
+    lines = (" ".join(each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"]))
+    return [line for line in lines if personal_directory() in line]
 
 
 def state_files():
@@ -71,9 +72,7 @@ def test_the_commands_answer_and_nothing_starts_or_changes():
     for pid_file in Path(personal_directory(), "run").glob("*.pid"):  # so that the last commits are only in the WAL
         atf.cluster.end_process(int(pid_file.read_text()), signal.SIGKILL)
     assert output("sacct -nXP -j 2 -o State") == "COMPLETED\n"
-    atf.repeat_until(
-        lambda: not any("store_reader" in " ".join(each.cmdline()) for each in cluster_processes()), fatal=True
-    )
+    atf.repeat_until(lambda: not any("store_reader" in line for line in cluster_processes()), fatal=True)
 
 
 def test_an_older_store_is_read_as_it_is_and_a_newer_or_damaged_one_is_refused():

@@ -154,7 +154,7 @@ def test_it_filters_by_user_and_rides_out_a_restart_of_the_controller():
             await top.sees("Unable to contact")
             await top.press("w")
             await top.sees("the controller is away")
-            atf.start_daemons()
+            atf.run_command(f"batchyard up --dir {atf.cluster_path}", fatal=True)  # This process's stdout is Textual's.
             await top.sees(f"Job {job} (before) is waiting")
             await top.press("escape")
             atf.submit_job_sbatch("-J after -H --wrap true", fatal=True)
