@@ -80,7 +80,7 @@ def measure(run: JobWithSteps, now: float) -> ResourceUse:
         memory_held=max(held, default=0),
         memory_peak=_peak_on_a_node(steps) / MIB,
         total_memory_held=sum(held),
-        total_memory_peak=_peak_of_overlapping(peaks) / MIB,
+        total_memory_peak=peak_of_overlapping(peaks) / MIB,
         gpu_count=sum(gres.gpus for allocation in job.placement for gres in allocation.gres),
         gpu_seconds=_seconds(steps, "gputime"),
         gpus=tuple(_measure_gpus(run)),
@@ -103,10 +103,10 @@ def _peak_on_a_node(steps: Iterable[Step]) -> int:
         if rss := step.usage.get("rss"):
             for allocation in step.placement:
                 by_node[allocation.node].append((step, min(rss.total, rss.high.value * max(1, allocation.tasks))))
-    return max(map(_peak_of_overlapping, by_node.values()), default=0)
+    return max(map(peak_of_overlapping, by_node.values()), default=0)
 
 
-def _peak_of_overlapping(peaks: Iterable[tuple[Step, int]]) -> int:
+def peak_of_overlapping(peaks: Iterable[tuple[Step, int]]) -> int:
     changes = []
     for step, amount in peaks:
         changes += [(step.start_time, amount), (step.end_time or inf, -amount)]
@@ -139,7 +139,7 @@ def _measure_gpu(steps: list[Step], node: str, index: int, share: float) -> GpuU
     """Of a whole GPU, a step has measured all the memory in use. Of a share, each has measured its own."""
     memory_key = gpu_usage_key(node, index, GpuQuantity.MEMORY)
     peaks = [(step, step.usage[memory_key].total) for step in steps if memory_key in step.usage]
-    peak = _peak_of_overlapping(peaks) if share < 1 else max(_values(steps, memory_key), default=0)
+    peak = peak_of_overlapping(peaks) if share < 1 else max(_values(steps, memory_key), default=0)
     sizes = _values(steps, gpu_usage_key(node, index, GpuQuantity.SIZE))
     return GpuUse(
         node=node,

@@ -22,6 +22,8 @@ NODE_SOCKET_SUFFIX = "/node"
 # Every daemon also listens on the name, this text and a random number. Released commands look for this very text.
 UNIQUE_SOCKET_PREFIX = "/door-"
 
+_UNMAPPED_UID = 65534  # how every other user, root included, appears inside a container
+
 PERSONAL_CLUSTER_IS_STOPPED = "your personal cluster is not running: sbatch, srun, salloc or `batchyard up` starts it"
 
 
@@ -47,14 +49,19 @@ class Unreachable(Refused):
 
 def connect_to_local_daemon(conf: str) -> socket.socket:
     """Anyone can bind an abstract socket, so a command talks only to a daemon whose user it trusts."""
+    untrusted_uids = set()
     for address in _candidate_addresses(socket_name(conf)):
         try:
             sock = connect("\0" + address)
         except OSError:
             continue
-        if _is_trusted(peer_credentials(sock).uid, conf):
+        uid = peer_credentials(sock).uid
+        if _is_trusted(uid, conf):
             return sock
+        untrusted_uids.add(uid)
         sock.close()
+    if _UNMAPPED_UID in untrusted_uids and not _is_root_mapped():  # waiting would not help, so it is not Unreachable
+        raise Refused("The cluster's daemons cannot be authenticated from inside a container", "run this outside it")
     raise Unreachable(_why_no_daemon(conf))
 
 
@@ -113,6 +120,12 @@ def _is_trusted(uid: int, conf: str) -> bool:
         return load(conf).config.settings.slurm_user in (str(uid), pwd.getpwuid(uid).pw_name)
     except (ConfError, KeyError):
         return False
+
+
+def _is_root_mapped() -> bool:
+    """Whether this process's user namespace has an id for the node's root."""
+    with open("/proc/self/uid_map") as file:
+        return any(outer_uid == "0" for _, outer_uid, _ in map(str.split, file))
 
 
 def _why_no_daemon(conf: str) -> str:

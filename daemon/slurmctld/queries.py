@@ -9,18 +9,16 @@ from batchyard.daemon.slurmctld.store.protocol import Store
 from batchyard.sched.model import calls
 from batchyard.sched.model.feed import JobLog, ReadJobLog
 from batchyard.sched.model.job import Identity, Job
+from batchyard.sched.model.payload import Payload
 from batchyard.sched.model.replies import BAD_JOB, PayloadReply, Refused
-
-# A payload is the job's program, its environment and its script, and may stop short of any.
-_ENVIRONMENT = 1
-_SCRIPT = 2
 
 
 def payload_reply(job: Job, read_blob: Callable[[bytes], bytes]) -> PayloadReply:
-    def read(index: int) -> bytes:
-        return read_blob(job.payload[index]) if index < len(job.payload) else b""
-
-    return PayloadReply(read(_SCRIPT), read(_ENVIRONMENT))
+    """The job of an srun or salloc has no payload."""
+    digests = Payload.of(job.payload)
+    script = read_blob(digests.script) if digests.script else b""
+    environment = read_blob(digests.environment) if digests.environment else b""
+    return PayloadReply(script, environment)
 
 
 class QueryHandlers:

@@ -30,10 +30,10 @@ from batchyard.cli.batchyard.insight.drawing import (
     text_column,
 )
 from batchyard.cli.batchyard.insight.usage_totals import ResourceTotals, RunUsage, UsageTotals, usage_within
-from batchyard.cli.batchyard.insight.wait import parse_job_argument
 from batchyard.cli.common.query import CommandContext
 from batchyard.client import values
 from batchyard.client.errors import Failure
+from batchyard.client.insight.job_arguments import resolve_jobs
 from batchyard.client.rpc_client import HistoryClient
 from batchyard.client.views.accounting_row import TimeWindow
 from batchyard.client.views.escaping import printable
@@ -118,8 +118,8 @@ def command(
 
     It covers the last 30 days, or all of each JOB that is named.
     """
-    refs = [ref for argument in jobs for ref in parse_job_argument(argument)]
     context = CommandContext({}, HistoryClient())
+    refs = list(resolve_jobs(context.rpc, jobs, os.getuid())) if jobs else []
     if as_csv and as_json:
         raise Failure("choose one of --csv and --json")
     if any(ref.step is not None for ref in refs):

@@ -6,10 +6,10 @@ is taken only over what was measured.
 """
 
 from collections.abc import Sequence
-from math import inf
 
 from msgspec import Struct, field
 
+from batchyard.client.insight.resource_use import peak_of_overlapping
 from batchyard.client.views.accounting_row import TimeWindow
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resolved_request import minimum_resources
@@ -127,14 +127,4 @@ def _seconds_used(steps: Sequence[Step], quantity: str, fraction: float) -> floa
 
 def _peak_memory(steps: Sequence[Step]) -> int:
     """In bytes. The peaks of steps that ran at the same time add up."""
-    changes = []
-    for step in steps:
-        if rss := step.usage.get("rss"):
-            changes.append((step.start_time, rss.total))
-            changes.append((step.end_time or inf, -rss.total))
-    peak = 0
-    level = 0
-    for _, change in sorted(changes):
-        level += change
-        peak = max(peak, level)
-    return peak
+    return peak_of_overlapping((step, step.usage["rss"].total) for step in steps if "rss" in step.usage)

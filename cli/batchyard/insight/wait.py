@@ -14,25 +14,13 @@ from batchyard.client.insight.job_arguments import resolve_jobs
 from batchyard.client.rpc_client import HistoryClient
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.views.escaping import printable
-from batchyard.client.views.job_selection import parse_job_ids
 from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
 from batchyard.sched.model.explanation_text import format_tasks
-from batchyard.sched.model.job import Job, JobRef, JobState
+from batchyard.sched.model.job import Job, JobState
 
 _SILENT_OUTAGE = 2  # seconds for which the controller may be away before the user is told
 
 EndedJobs = dict[JobKey, Job]
-
-
-def parse_job_argument(text: str) -> tuple[JobRef, ...]:
-    """The jobs that an argument names. There is at least one."""
-    try:
-        refs = parse_job_ids(text)
-    except ValueError as error:
-        raise Failure(str(error)) from None
-    if not refs:
-        raise Failure("no job is named")
-    return refs
 
 
 def describe_end(key: JobKey, job: Job) -> str:

@@ -230,3 +230,11 @@ def test_an_ordinary_user_s_cluster_masks_devices_and_serves_nobody_else():
         atf.run_command(f". c/env; {BOB} scontrol ping", fatal=True, xfail=True)
     finally:
         atf.run_command(f"{ALICE} batchyard down --dir c", fatal=True)
+
+
+def test_a_command_in_a_user_namespace_says_at_once_that_it_cannot_trust_the_daemon():
+    if subprocess.run(f"{BOB} unshare --map-current-user true", shell=True, capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    for command in ("srun true", "sbatch --wrap true", "squeue"):
+        error = atf.run_command_error(f"{BOB} unshare --map-current-user {command}", fatal=True, xfail=True)
+        assert "cannot be authenticated from inside a container" in error
