@@ -8,6 +8,7 @@ The store can build any copy again, and a node does so before a script starts. S
 asking any cluster about its pending jobs.
 
     lifetime        a job's entering and leaving of a copy, and the removal of idle copies
+    changed_links   renames a live file when a job has renamed, replaced or removed its link
     job_files       shows what jobs have written in the work tree, and moves it there
     frozen_copy     builds a copy, and links it to the files that are not frozen
     capture         from a work tree to a manifest, within the size limit

@@ -30,8 +30,17 @@ _HOW_TO_LEAVE_OUT = "to leave a file live, add it to .gitignore, or add `PATH -s
 _TIMESTAMP_GRANULARITY = 2
 
 
+class _FileVersion(Record, frozen=True, array_like=True):
+    """Any write to a file changes one of these."""
+
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
 class _KnownDigest(Record, frozen=True, array_like=True):
-    version: tuple[int, int, int, int]  # see _version
+    version: _FileVersion
     digest: str
 
 
@@ -117,9 +126,8 @@ def _store_files(store: SnapshotStore, work_tree: bytes, selected: list[Selected
     return tuple(files)
 
 
-def _version(status: os.stat_result) -> tuple[int, int, int, int]:
-    """Any write changes one of these."""
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _version(status: os.stat_result) -> _FileVersion:
+    return _FileVersion(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _link_target(work_tree: bytes, path: bytes) -> bytes:

@@ -4,6 +4,7 @@
     copies/NAME/git/        the copy's own HEAD and index, so that git in a job names the snapshot's commit
     copies/NAME/python/     first in a job's PYTHONPATH (python_startup.py)
     copies/NAME/mirrored    the mirrored directories that have no frozen file
+    copies/NAME/links       the links to live files, on record so that a job's changes to them show (changed_links.py)
     copies/NAME/used        is touched at each use
 
 A *mirrored directory* is a real directory of the copy that stands for a live one. Each of its entries is a frozen
@@ -39,7 +40,7 @@ from batchyard.sched.model.snapshot import Snapshot, is_within, mirrored_top
 _PYTHON_STARTUP = os.path.join(os.path.dirname(__file__), "python_startup.py")
 _MAX_LINKS_ABOVE = 2000  # in a directory above the work tree, which may be /home or /tmp
 _NEVER_LINKED = {PYTHON_CACHE, b".git"}  # both describe the live code
-_OWN_ENTRIES = (MIRROR_DIRECTORY, b"git", b"python", b"mirrored", b"used")
+_OWN_ENTRIES = (MIRROR_DIRECTORY, b"git", b"python", b"mirrored", b"links", b"used")
 
 
 class FrozenCopy:
@@ -84,8 +85,15 @@ class FrozenCopy:
         return self.frozen_directories | above | self._added_directories()
 
     def _added_directories(self) -> set[bytes]:
-        with open(os.path.join(self._home, b"mirrored"), "rb") as file:
-            return set(file.read().split(b"\0")[:-1]) - self.frozen_directories
+        return self._read_paths(b"mirrored") - self.frozen_directories
+
+    def _read_paths(self, name: bytes) -> set[bytes]:
+        with open(os.path.join(self._home, name), "rb") as file:
+            return set(file.read().split(b"\0")[:-1])
+
+    def _write_paths(self, name: bytes, paths: Iterable[bytes]) -> None:
+        """The caller holds the store's lock."""
+        self.store.write(os.path.join(b"copies", self._name, name), b"".join(path + b"\0" for path in paths))
 
     def is_real_directory(self, path: bytes) -> bool:
         """Whether the copy has it, and no link leads there."""
@@ -116,7 +124,8 @@ class FrozenCopy:
         os.makedirs(self.python_directory, exist_ok=True)
         shutil.copyfile(_PYTHON_STARTUP, os.path.join(self.python_directory, b"sitecustomize.py"))
         _write(os.path.join(self.python_directory, b"roots"), self.snapshot.work_tree + b"\0" + self.snapshot.directory)
-        _write(os.path.join(self._home, b"mirrored"), b"")
+        self._write_paths(b"mirrored", ())
+        self._write_paths(b"links", ())
         _write(os.path.join(self._home, b"used"), b"")
 
     def write_frozen_file(self, file: FrozenFile) -> None:
@@ -170,21 +179,50 @@ class FrozenCopy:
                 with open(os.path.join(self._home, b"mirrored"), "ab") as file:
                     file.write(directory + b"\0")
                 if self.is_live_link(directory):
-                    os.unlink(self.in_copy(directory))
+                    self._unlink({directory})
                 os.makedirs(self.in_copy(directory), exist_ok=True)
 
     def drop_added_directories(self) -> None:
         """The caller holds both locks, and has moved the jobs' files out. The next job adds those that it needs."""
-        for directory in sorted(filter(self.is_real_directory, self._added_directories()), reverse=True):
+        dropped = set(filter(self.is_real_directory, self._added_directories()))
+        self.forget_links({path for path in self.recorded_links() if os.path.dirname(path) in dropped})
+        for directory in sorted(dropped, reverse=True):
             remove_emptied_directory(self.in_copy(directory))
-        _write(os.path.join(self._home, b"mirrored"), b"")
+            self.link(directory)
+        self._write_paths(b"mirrored", ())
+
+    def link_target(self, path: bytes) -> bytes:
+        """The `/./` tells the copy's own links, wherever a job moves them, from any that a user or a job has made."""
+        directory, name = os.path.split(self.in_work_tree(path))
+        return directory + b"/./" + name
 
     def is_live_link(self, path: bytes) -> bool:
-        return is_link_to(self.in_copy(path), self.in_work_tree(path))
+        return is_link_to(self.in_copy(path), self.link_target(path))
 
     def link(self, path: bytes) -> None:
-        with contextlib.suppress(FileExistsError):  # another job has been quicker
-            os.symlink(self.in_work_tree(path), self.in_copy(path))
+        """Until the link is on record, `update_links` treats its name as free."""
+        with contextlib.suppress(FileExistsError):  # a job has been quicker
+            os.symlink(self.link_target(path), self.in_copy(path))
+
+    def recorded_links(self) -> set[bytes]:
+        return self._read_paths(b"links")
+
+    def record_links(self, paths: Iterable[bytes]) -> None:
+        """The caller holds the store's lock."""
+        if links := set(filter(self.is_live_link, paths)):
+            self._write_paths(b"links", self.recorded_links() | links)
+
+    def forget_links(self, paths: set[bytes]) -> None:
+        """The caller holds the store's lock."""
+        if paths:
+            self._write_paths(b"links", self.recorded_links() - paths)
+
+    def _unlink(self, paths: set[bytes]) -> None:
+        """The record goes first, or a crash would leave what looks like a job's removal. The caller holds the lock."""
+        links = set(filter(self.is_live_link, paths))
+        self.forget_links(links)
+        for path in links:
+            os.unlink(self.in_copy(path))
 
     def update_links(self, git: Git) -> None:
         """Link the live entries that have appeared, and unlink those that have gone. Jobs may be running."""
@@ -194,25 +232,38 @@ class FrozenCopy:
             done |= directories
 
     def _update_links_in(self, directories: Iterable[bytes], git: Git) -> None:
-        missing = []
+        taken = self.recorded_links().union(self.files, self.frozen_directories)  # even if a job has removed them
+        unlinked: list[bytes] = []
+        gone: set[bytes] = set()
         for directory in directories:
-            live_names = set(self._live_names(directory))
-            own_names = set(os.listdir(self.in_copy(directory)))
-            missing += [os.path.join(directory, name) for name in live_names - own_names - _NEVER_LINKED]
-            for path in (os.path.join(directory, name) for name in own_names - live_names):
-                if self.is_live_link(path) and not os.path.lexists(self.in_work_tree(path)):
-                    with contextlib.suppress(FileNotFoundError):
-                        os.unlink(self.in_copy(path))
-        # A frozen path that is missing from the copy was removed by a job.
-        missing = [path for path in missing if path not in self.files and path not in self.frozen_directories]
-        missing = [path for path in missing if not self._leads_into_copy(path)]
-        beside_code = [path for path in missing if os.path.dirname(path) in self.frozen_directories]
-        visible = set(missing) - self.newer_code(git, beside_code)
+            live = {os.path.join(directory, name) for name in self._live_names(directory) if name not in _NEVER_LINKED}
+            own = {os.path.join(directory, name) for name in os.listdir(self.in_copy(directory))}
+            unlinked += filter(self._can_link, live - taken)
+            gone.update(filter(self._is_dangling_link, own - live))
+
+        hidden = self._newer_code(git, [path for path in unlinked if os.path.dirname(path) in self.frozen_directories])
+        visible = set(unlinked) - hidden
         inside = [path for path in visible if not is_above_work_tree(path)]
         if awaiting := directories_awaiting_output(git, self.snapshot.work_tree, self.store, inside):
             self._add_directories(awaiting)
-        for path in visible.difference(awaiting):
-            self.link(path)
+
+        unwanted = gone.union(filter(self.is_live_link, hidden))
+        if not (visible or unwanted):
+            return
+        with self.store.locked():
+            self._unlink(unwanted)
+            # Another job may have linked some meanwhile, and have moved them too.
+            wanted = list(filter(self._can_link, visible - self.recorded_links()))
+            for path in wanted:
+                self.link(path)
+            self.record_links(wanted)
+
+    def _can_link(self, path: bytes) -> bool:
+        is_free = self.is_live_link(path) or not os.path.lexists(self.in_copy(path))
+        return is_free and os.path.lexists(self.in_work_tree(path)) and not self._leads_into_copy(path)
+
+    def _is_dangling_link(self, path: bytes) -> bool:
+        return path not in self.files and self.is_live_link(path) and not os.path.lexists(self.in_work_tree(path))
 
     def _leads_into_copy(self, path: bytes) -> bool:
         location = self.in_work_tree(path)
@@ -224,7 +275,7 @@ class FrozenCopy:
         with contextlib.suppress(*unlistable), os.scandir(self.in_work_tree(directory)) as entries:
             yield from (entry.name for entry in islice(entries, limit))
 
-    def newer_code(self, git: Git, paths: list[bytes]) -> set[bytes]:
+    def _newer_code(self, git: Git, paths: list[bytes]) -> set[bytes]:
         """Those that a snapshot would freeze now. They have come since this one, so the job must not see them."""
         paths = [path for path in paths if not is_above_work_tree(path)]
         if not paths:

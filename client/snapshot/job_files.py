@@ -5,11 +5,11 @@ copy's mirrored directories, and changes to its frozen files. It works in two st
 
 1. *Showing.* While any job runs in the copy, nothing there may move, since a job could be about to rename or remove
    it. The work tree gets a link to each new entry instead.
-2. *Returning.* When no job runs in the copy, each entry moves to the place of that link. Changed frozen files are put
-   back as the manifest has them.
+2. *Returning.* When no job runs in the copy, each entry moves to the place of that link. It leaves a link behind,
+   since a job outside the copy may have resolved its path. Changed frozen files are put back as the manifest has them.
 
 Nothing is overwritten or deleted. A name is claimed by making a link there, which fails if the name is taken. If it is
-taken, one of the two files gets a suffix. Either stage may be interrupted anywhere, and is completed by the next.
+taken, the job's file gets a suffix. Either stage may be interrupted anywhere, and is completed by the next.
 """
 
 import contextlib
@@ -24,12 +24,13 @@ from batchyard.client.snapshot.frozen_copy import FrozenCopy, is_above_work_tree
 from batchyard.client.snapshot.git import Git
 from batchyard.client.snapshot.selection import PYTHON_CACHE, directories_ignoring_new_files
 from batchyard.client.snapshot.store import FrozenFile, content_digest
-from batchyard.sched.model.snapshot import COPY_PATH, live_path
+from batchyard.sched.model.snapshot import live_path
 
 
 def show_new_entries(copy: FrozenCopy, git: Git) -> None:
     """Jobs may be running in the copy."""
-    paths = list(_new_entries(copy))
+    linked = copy.recorded_links()  # the live entry of such a name has yet to make way (changed_links.py)
+    paths = [path for path in new_entries(copy) if path not in linked]
     _make_ignored_directories(copy, git, paths)
     shown: set[bytes] = set()
     for path in paths:
@@ -62,22 +63,22 @@ def _show(copy: FrozenCopy, path: bytes, shown: set[bytes]) -> None:
 class FileReturn:
     """One returning of a copy's files. The caller holds the store's lock, and the manifest's exclusively."""
 
-    def __init__(self, copy: FrozenCopy, git: Git, label: str, start_time: float) -> None:
-        """`label` goes into the names of files that cannot have their own. `start_time` is that of the job, or 0."""
+    def __init__(self, copy: FrozenCopy, label: str) -> None:
+        """`label` goes into the names of files that cannot have their own."""
         self.notices: list[str] = []  # for the user
         self.is_complete = True  # the copy no longer has anything that a job wrote
         self._copy = copy
-        self._git = git
         self._label = label.encode()
-        self._start_time = start_time
         self._outputs: set[bytes] = set()
 
     def run(self, compare_contents: bool = False) -> None:
         """Without `compare_contents`, a frozen file counts as unchanged if its size and time are."""
         copy = self._copy
-        for path in list(_new_entries(copy)):
+        paths = list(new_entries(copy))
+        for path in paths:
             with self._noting_failure(path):
                 self._return_entry(path)
+        copy.record_links(paths)
         for path in copy.store.outputs().paths:  # those in a directory that a job has removed whole
             _unshow_if_removed(copy.in_work_tree(path), copy.in_copy(path))
         real_directories = set(filter(copy.is_real_directory, copy.frozen_directories))
@@ -105,26 +106,14 @@ class FileReturn:
             self._return_beside(path, "the job replaced a frozen directory")
         elif is_link_to(destination, source) or _claim(destination, source):
             self._move(source, destination)
+            copy.link(path)
         elif _can_merge(source, destination):
             for child in list(_children(copy, path)):
                 self._return_entry(child)
             remove_emptied_directory(source)
-        elif self._was_replaced_by_job(path):
-            backup = self._claim_beside(destination, b"before-" + self._label)
-            self._move(destination, backup)
-            self.notices.append(f"the job replaced {os.fsdecode(path)}: the old file is {os.fsdecode(backup)}")
-            self._return_entry(path)
+            copy.link(path)
         else:
             self._return_beside(path, "the work tree has another of that name")
-
-    def _was_replaced_by_job(self, path: bytes) -> bool:
-        """Saving a checkpoint by renaming replaces the link to the live file, and the next run needs the new one."""
-        old = os.lstat(self._copy.in_work_tree(path))
-        new = os.lstat(self._copy.in_copy(path))
-        if stat.S_ISDIR(old.st_mode) or old.st_mtime >= min(self._start_time, new.st_mtime):
-            return False
-        is_another_jobs = stat.S_ISLNK(old.st_mode) and COPY_PATH.match(os.readlink(self._copy.in_work_tree(path)))
-        return not is_another_jobs and not self._copy.newer_code(self._git, [path])  # to which it had no link
 
     def _restore(self, file: FrozenFile, has_directory: bool, compare_contents: bool) -> None:
         location = self._copy.in_copy(file.path)
@@ -142,27 +131,17 @@ class FileReturn:
 
     def _return_beside(self, path: bytes, reason: str) -> None:
         source = self._copy.in_copy(path)
-        destination = self._claim_beside(self._copy.in_work_tree(path), self._label)
+        destination = claim_beside(self._copy.in_work_tree(path), self._label)
         self._move(source, destination)
         self.notices.append(f"{os.fsdecode(path)}: {reason}, so the job's version is {os.fsdecode(destination)}")
-
-    def _claim_beside(self, taken: bytes, suffix: bytes) -> bytes:
-        """The first free one of NAME.SUFFIX, NAME.SUFFIX.2 and so on."""
-        candidate = taken + b"." + suffix
-        numbers = count(2)
-        while not _claim(candidate, taken):
-            candidate = b"%s.%s.%d" % (taken, suffix, next(numbers))
-        return candidate
 
     def _move(self, source: bytes, claimed: bytes) -> None:
         """`claimed` is a link of ours in the work tree."""
         self._outputs.add(self._copy.relative(claimed))
         if os.path.islink(source):
             self._retarget(source)
-        if _is_directory(source):  # which cannot be renamed over a link, but neither over anything that has data
-            os.unlink(claimed)
         try:
-            os.rename(source, claimed)
+            rename_over_link(source, claimed)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
@@ -178,19 +157,19 @@ class FileReturn:
             os.symlink(live_path(target), link)
 
 
-def _new_entries(copy: FrozenCopy) -> Iterator[bytes]:
+def new_entries(copy: FrozenCopy) -> Iterator[bytes]:
     mirrored = copy.mirrored_directories()
     real_directories = set(filter(copy.is_real_directory, mirrored))
     for directory in real_directories:
         for path in _children(copy, directory):
             # Above the work tree, `../project` is another spelling of a mirrored directory.
             usual_path = copy.relative(copy.in_work_tree(path)) if is_above_work_tree(path) else path
-            if usual_path not in real_directories and path not in copy.files and path != b".git":
+            if usual_path not in real_directories and path != b".git":
                 yield path
 
 
 def _children(copy: FrozenCopy, directory: bytes) -> Iterator[bytes]:
-    """Without Python's caches and the links to live files. It also stops showing entries that jobs have removed."""
+    """Without Python's caches, frozen files and links to live ones. It also stops showing what jobs have removed."""
     own_directory = copy.in_copy(directory)
     live_directory = copy.in_work_tree(directory)
     names = set(os.listdir(own_directory))
@@ -199,8 +178,9 @@ def _children(copy: FrozenCopy, directory: bytes) -> Iterator[bytes]:
             if entry.is_symlink() and entry.name not in names:
                 _unshow_if_removed(entry.path, os.path.join(own_directory, entry.name))
     for name in names - {PYTHON_CACHE}:
-        if not is_link_to(os.path.join(own_directory, name), os.path.join(live_directory, name)):
-            yield os.path.join(directory, name)
+        path = os.path.join(directory, name)
+        if path not in copy.files and not copy.is_live_link(path):
+            yield path
 
 
 def _unshow_if_removed(destination: bytes, source: bytes) -> None:
@@ -218,6 +198,21 @@ def _claim(destination: bytes, source: bytes) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+def claim_beside(taken: bytes, suffix: bytes) -> bytes:
+    """The first free one of NAME.SUFFIX, NAME.SUFFIX.2 and so on."""
+    candidate = taken + b"." + suffix
+    numbers = count(2)
+    while not _claim(candidate, taken):
+        candidate = b"%s.%s.%d" % (taken, suffix, next(numbers))
+    return candidate
+
+
+def rename_over_link(source: bytes, link: bytes) -> None:
+    if _is_directory(source):  # which cannot be renamed over a link, but neither over anything that has data
+        os.unlink(link)
+    os.rename(source, link)
 
 
 def _can_merge(source: bytes, destination: bytes) -> bool:

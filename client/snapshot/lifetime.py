@@ -10,6 +10,7 @@ import fcntl
 import os
 
 from batchyard.client.errors import Failure
+from batchyard.client.snapshot.changed_links import changed_links, follow_changed_links
 from batchyard.client.snapshot.frozen_copy import FrozenCopy
 from batchyard.client.snapshot.git import Git
 from batchyard.client.snapshot.job_files import FileReturn, show_new_entries
@@ -40,41 +41,56 @@ def enter(snapshot: Snapshot, manifest_fd: int, work_dir: bytes, git: Git) -> No
     copy.update_links(git)
 
 
-def refresh(snapshot: Snapshot, manifest_fd: int, git: Git) -> None:
-    """Now and then while a job runs."""
+def refresh(snapshot: Snapshot, manifest_fd: int, job_id: int, git: Git) -> list[str]:
+    """Now and then while a job runs. Returns what its user should be told."""
     fcntl.flock(manifest_fd, fcntl.LOCK_SH)  # the job may still be waiting to enter
     copy = FrozenCopy(snapshot)
     if abs(copy.seconds_idle()) < _MIN_REFRESH_INTERVAL:
-        return
-    copy.mark_used()
-    show_new_entries(copy, git)
+        return []
+    notices = _update_work_tree(copy, job_id, git)
     copy.update_links(git)
+    return notices
 
 
-def leave(snapshot: Snapshot, manifest_fd: int, job_id: int, start_time: float, git: Git) -> list[str]:
+def leave(snapshot: Snapshot, manifest_fd: int, job_id: int, git: Git) -> list[str]:
     """After a job's last process has gone. Returns what its user should be told."""
     copy = FrozenCopy(snapshot)
     if not copy.exists():  # it could not be built
         return []
-    copy.mark_used()
-    show_new_entries(copy, git)
+    notices = _update_work_tree(copy, job_id, git)
     # Of the jobs that leave together, the last to unlock finds no other holder.
     fcntl.flock(manifest_fd, fcntl.LOCK_UN)
     if not try_exclusive_lock(manifest_fd):
-        return []
+        return notices
     with copy.store.locked():
-        returning = FileReturn(copy, git, f"job{job_id}", start_time)
+        notices += follow_changed_links(copy, _label(job_id))  # those of a job whose node has just failed
+        returning = FileReturn(copy, _label(job_id))
         returning.run()
-    return returning.notices
+    return notices + returning.notices
 
 
-def remove_idle_copies(store: SnapshotStore, work_tree: bytes, git: Git) -> None:
+def _update_work_tree(copy: FrozenCopy, job_id: int, git: Git) -> list[str]:
+    """Make the work tree show what the copy's jobs have done so far."""
+    copy.mark_used()
+    notices = []
+    if changed_links(copy):
+        with copy.store.locked():
+            notices = follow_changed_links(copy, _label(job_id))
+    show_new_entries(copy, git)
+    return notices
+
+
+def _label(job_id: int) -> str:
+    return f"job{job_id}"
+
+
+def remove_idle_copies(store: SnapshotStore, work_tree: bytes) -> None:
     for name in os.listdir(store.path(b"copies")):
         with contextlib.suppress(OSError, Failure):  # it stays, and is no reason to refuse a job
-            _remove_if_idle(store, name, work_tree, git)
+            _remove_if_idle(store, name, work_tree)
 
 
-def _remove_if_idle(store: SnapshotStore, name: bytes, work_tree: bytes, git: Git) -> None:
+def _remove_if_idle(store: SnapshotStore, name: bytes, work_tree: bytes) -> None:
     if store.seconds_idle(name) < IDLE_SECONDS:
         return
     copy = FrozenCopy(store.snapshot(name, store.read_manifest(name)))
@@ -83,7 +99,8 @@ def _remove_if_idle(store: SnapshotStore, name: bytes, work_tree: bytes, git: Gi
     with store.locked(), open(copy.snapshot.manifest, "r+b") as manifest:
         if store.seconds_idle(name) < IDLE_SECONDS or not try_exclusive_lock(manifest.fileno()):
             return
-        returning = FileReturn(copy, git, "snapshot", start_time=0)  # a node may have failed under the last job
+        follow_changed_links(copy, "snapshot")  # a node may have failed under the last job
+        returning = FileReturn(copy, "snapshot")
         returning.run(compare_contents=True)
         if returning.is_complete:
             copy.remove()

@@ -38,7 +38,11 @@ _PATH_IN_ARGUMENT = re.compile(r"(?:^|(?<==))/.*", re.DOTALL)
 _PATH_IN_SCRIPT = re.compile(r"""(?<![^\s"'=:(<])(?P<home>~|\$HOME|\$\{HOME\})?(?P<path>/[^\s"';:|&()<>\0]*)""")
 _STARTUP_DIRECTORY = re.compile(r"batchyard-\d+/copies/[0-9a-f]+/python$")  # of any copy
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
+_TAKES_LINKS_AS_FILES = re.compile(
+    r"(?<![\w./-])(?P<command>find(?![ \t]+-[LH])|tar|du|cp(?=[ \t]+-[a-z]*[arR]))[ \t](?P<arguments>[^\n;|&()<>`\0]*)"
+)
 _MAX_CHECKED_PATHS = 1000  # in one script
+_MAX_CHECKED_ARGUMENTS = 20  # of one command
 _PLACEHOLDER = re.compile(rb"(%\d*[AabJjNnrSstux])")
 _NUMBER_PLACEHOLDERS = (b"A", b"a", b"b", b"J", b"j", b"n", b"r", b"t")
 
@@ -69,7 +73,9 @@ class SnapshotTaker:
             else:
                 return job._replace(spec=spec)
         if not job.values.get("quiet"):
-            self._warn_of_live_paths(job.script, copy)
+            commands = _COMMENT_LINE.sub("", os.fsdecode(job.script))
+            self._warn_of_live_paths(commands, copy)
+            self._warn_of_unfollowed_links(commands, spec.work_dir, copy)
         return job._replace(
             spec=replace(spec, snapshot=copy.snapshot),
             arguments=[_adapt_argument(argument, copy) for argument in job.arguments],
@@ -80,7 +86,12 @@ class SnapshotTaker:
         """Give a job that is to run again a snapshot of its work tree as that is now, in place of any that it had."""
         with _as_failure():
             work_dir = _real_live_path(spec.work_dir)
-            work_tree = self._work_tree_of(spec.snapshot.work_tree if spec.snapshot else work_dir)
+            try:
+                work_tree = self._work_tree_of(work_dir)
+            except NoWorkTree:
+                if not spec.snapshot:
+                    raise
+                work_tree = self._work_tree_of(spec.snapshot.work_tree)  # which the job was submitted from
             copy = self._capture(spec, work_dir, work_tree)
         return RetakenJob(
             spec=replace(spec, snapshot=copy.snapshot),
@@ -119,7 +130,7 @@ class SnapshotTaker:
         if work_tree not in self._copies:
             copy = FrozenCopy(capture(self._git, work_tree, store))
             lifetime.ensure_copy(copy, self._git)
-            lifetime.remove_idle_copies(store, work_tree, self._git)
+            lifetime.remove_idle_copies(store, work_tree)
             self._copies[work_tree] = copy
         return self._copies[work_tree]
 
@@ -131,9 +142,8 @@ class SnapshotTaker:
             self._work_trees[directory] = self._git.work_tree_of(directory)
         return self._work_trees[directory]
 
-    def _warn_of_live_paths(self, script: bytes, copy: FrozenCopy) -> None:
+    def _warn_of_live_paths(self, commands: str, copy: FrozenCopy) -> None:
         """The text of a script is never rewritten, since only its interpreter knows what a word in it means."""
-        commands = _COMMENT_LINE.sub("", os.fsdecode(script))
         for match in islice(_PATH_IN_SCRIPT.finditer(commands), _MAX_CHECKED_PATHS):
             home = self._context.environ.get("HOME", "") if match["home"] else ""
             path = home + match["path"]
@@ -142,6 +152,22 @@ class SnapshotTaker:
                     f"the script names {match[0]}, which is not frozen: use a relative path, or $SLURM_SUBMIT_DIR"
                 )
                 return
+
+    def _warn_of_unfollowed_links(self, commands: str, work_dir: bytes, copy: FrozenCopy) -> None:
+        for match in islice(_TAKES_LINKS_AS_FILES.finditer(commands), _MAX_CHECKED_PATHS):
+            for word in match["arguments"].split()[:_MAX_CHECKED_ARGUMENTS]:
+                name = word.strip("\"'").removesuffix("/")
+                path = os.path.normpath(os.path.join(work_dir, os.fsencode(name)))
+                if not name.endswith(".") and not os.path.isabs(name) and _is_linked_directory(path, copy):
+                    problem = f"the job reaches {name} through a link, which {match['command']} may not follow"
+                    self._context.warn(f"{problem}: to mean what is in it, write {name}/.")
+                    return
+
+
+def _is_linked_directory(live: bytes, copy: FrozenCopy) -> bool:
+    path = copy.relative(live)
+    is_among_frozen_files = os.path.dirname(path) in copy.frozen_directories
+    return is_among_frozen_files and path not in copy.frozen_directories and os.path.isdir(live)
 
 
 def restore_copy(snapshot: Snapshot) -> None:

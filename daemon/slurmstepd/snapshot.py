@@ -9,7 +9,6 @@ limits and signals reach:
 3. When the last process has gone, a child leaves the copy. Only then does the step end, and release its dependents.
 """
 
-import contextlib
 import os
 import signal
 from collections.abc import Callable, Sequence
@@ -41,7 +40,7 @@ class SnapshotUse:
         self._snapshot = snapshot
         self._script = script
         self._git = Git(script.environment)
-        self._refresher = 0  # the pid of the latest
+        self._refresher_pid: int | None = None  # of the latest
         try:
             with acting_as(local.user):
                 self._work_dir = os.path.realpath(script.work_dir)
@@ -63,7 +62,7 @@ class SnapshotUse:
             return False
         self.is_leaving = True
         self._timer.cancel()
-        return bool(self._fork(self._leave))
+        return self._fork(self._leave) is not None
 
     def close(self) -> None:
         os.close(self._manifest_fd)
@@ -76,37 +75,51 @@ class SnapshotUse:
             raise OSError(f"cannot enter the job's snapshot: {_describe(error)}") from None
 
     def _refresh(self, last_wait: float) -> None:
-        if not (self._refresher and os.path.exists(f"/proc/{self._refresher}")):
-            self._refresher = self._fork(partial(lifetime.refresh, self._snapshot, self._manifest_fd, self._git))
+        if self._refresher_pid is None or not os.path.exists(f"/proc/{self._refresher_pid}"):
+            self._refresher_pid = self._fork(self._refresh_links)
         wait = min(2 * last_wait, _LONGEST_REFRESH_WAIT)
         self._timer = self._loop.after(wait, partial(self._refresh, wait))
 
-    def _leave(self) -> None:
-        job = self._local.job
+    def _refresh_links(self) -> list[str]:
         try:
-            notices = lifetime.leave(self._snapshot, self._manifest_fd, job.id, job.start_time, self._git)
-        except (OSError, Failure) as error:
-            notices = [f"the job's new files stay in {os.fsdecode(self._snapshot.directory)}: {_describe(error)}"]
-        for notice in notices:
-            os.write(self._stderr, os.fsencode(f"slurmstepd: snapshot: {notice}\n"))
+            return lifetime.refresh(self._snapshot, self._manifest_fd, self._local.job.id, self._git)
+        except (OSError, Failure):  # jobs change the copy meanwhile; a fault that lasts is told when the job leaves
+            return []
 
-    def _fork(self, work: Callable[[], None]) -> int:
-        """Returns the child's pid, or 0 if there can be none. Whatever a child leaves undone, a later one does."""
-        with contextlib.suppress(OSError):
-            if pid := os.fork():
-                return pid
-            try:
-                signal.set_wakeup_fd(-1)
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a cancelled job's files are returned too
-                os.setsid()
-                for cgroup in self.cgroups:
-                    cgroups.join(cgroup)
-                become(self._local.user)
-                work()
-            finally:
-                os._exit(0)
-        return 0
+    def _leave(self) -> list[str]:
+        try:
+            return lifetime.leave(self._snapshot, self._manifest_fd, self._local.job.id, self._git)
+        except (OSError, Failure) as error:
+            return [f"the job's new files stay in {os.fsdecode(self._snapshot.directory)}: {_describe(error)}"]
+
+    def _fork(self, work: Callable[[], list[str]]) -> int | None:
+        """Returns the child's pid, or None if there can be none. Whatever a child leaves undone, a later one does."""
+        try:
+            pid = os.fork()
+        except OSError:
+            return None
+        if pid:
+            return pid
+        try:
+            self._work_as_user(work)
+        except Exception as error:
+            self._tell_user(f"{type(error).__name__}: {error}")
+        finally:
+            os._exit(0)  # the child must never return to the supervisor's loop
+
+    def _work_as_user(self, work: Callable[[], list[str]]) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a cancelled job's files are returned too
+        os.setsid()
+        for cgroup in self.cgroups:
+            cgroups.join(cgroup)
+        become(self._local.user)
+        for notice in work():
+            self._tell_user(notice)
+
+    def _tell_user(self, notice: str) -> None:
+        os.write(self._stderr, os.fsencode(f"slurmstepd: snapshot: {notice}\n"))
 
 
 def _describe(error: OSError | Failure) -> str:

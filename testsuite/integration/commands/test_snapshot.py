@@ -177,6 +177,39 @@ def test_nothing_is_overwritten_and_the_copy_is_mended():
     assert finish(later).split() == ["one", "code", "new"]
 
 
+def test_live_files_follow_a_job_s_renames_and_removals():
+    shell("mkdir outputs data; echo old >outputs/a; ln -s data/x latest.pt; ln -s $PWD/lock.pt data/own")
+    shell("for name in 1 2 3 best lock; do echo $name >$name.pt; done")
+    changes = "mv best.pt outputs; mv outputs old; mv 2.pt 3.pt; mv 1.pt 2.pt; rm lock.pt; ln -sf data/y latest.pt"
+    later = "test ! -e lock.pt; mkdir outputs; echo new >outputs/a; echo 0 >1.pt; cat old/a 2.pt"
+    job_id = submit(f"{changes}; {until('go')}; {later}")
+    atf.repeat_until(lambda: Path("old/best.pt").exists() and Path("3.pt").read_text() == "2\n", fatal=True)
+    tell("go")
+    log = finish(job_id)
+    shutil.rmtree(STORE)
+    assert log.split()[-2:] == ["old", "1"]
+    assert shell("cat old/a old/best.pt outputs/a 1.pt 2.pt 3.pt").split() == ["old", "best", "new", "0", "1", "2"]
+    assert sorted(map(str, Path().glob("*before*"))) == [f"{name}.pt.before-job{job_id}" for name in (3, "lock")]
+    assert shell("find . -type l -printf '%p %l\\n' | sort").splitlines() == [
+        f"./data/own {Path.cwd()}/lock.pt",
+        "./latest.pt data/y",
+    ]
+
+
+def test_other_jobs_see_a_job_s_files_before_and_after_they_move():
+    shell("mkdir results; echo old >last.pt")
+    slow = submit(f"echo started; {until('go')}")
+    atf.wait_for_text(f"slurm-{slow}.out")
+    run("echo new >tmp; mv tmp last.pt; mkdir -p outputs/run; echo a >outputs/run/a; echo b >results/b; touch made.py")
+    resolved = shell("realpath last.pt outputs/run/a results/b").split()
+    assert [Path(path).read_text() for path in resolved] == ["new\n", "a\n", "b\n"]
+    reader = submit("cat made.py", f"-d afterok:{slow}")
+    tell("go")
+    finish(reader)
+    assert [Path(path).read_text() for path in resolved] == ["new\n", "a\n", "b\n"]
+    assert shell("find * -type l") == ""
+
+
 def test_a_sweep_shares_one_copy_whatever_its_jobs_write():
     shell("mkdir results figures; touch figures/.gitkeep; echo 'x = 1' >module.py")
     script = f"{sys.executable} -c 'import module'; mkdir -p new"
@@ -250,6 +283,14 @@ def test_a_rerun_has_the_old_snapshot_or_a_new_one():
     assert finish(job_id).split()[-1] == "two"
 
 
+def test_a_rerun_in_another_work_tree_freezes_that_one():
+    job_id = submit("sh train.sh", f"-o {Path.cwd()}/../log")
+    finish(job_id)
+    shell("git clone -q . ../other; echo 'echo two' >../other/train.sh")
+    shell(f"batchyard rerun --snapshot -H -D ../other {job_id}; echo false >../other/train.sh")
+    assert finish(job_id).split()[-1] == "two"
+
+
 def test_a_job_fails_rather_than_run_live_code():
     job_id = submit("touch ran", "-H")
     shutil.rmtree(STORE)
@@ -274,6 +315,8 @@ def test_refusals_and_warnings():
 
     error = atf.run_command_error("HOME=${PWD%/*} sbatch -W --snapshot --wrap 'cd ~/project && true'", fatal=True)
     assert "the script names ~/project, which is not frozen" in error
+    error = atf.run_command_error("mkdir data; sbatch -W --snapshot --wrap 'du data/. .; find data'", fatal=True)
+    assert "reaches data through a link, which find may not follow" in error
 
 
 @pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv")
