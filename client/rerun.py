@@ -3,20 +3,22 @@
 Method. The history says which runs have finished. Those of one array with the same options form a group, which gets a
 new spec and payload (submit/resubmission.py) and is sent in RPCs of bounded size. Parents go before their dependents.
 
-A dependent that is still pending needs nothing: it follows its parent's new run by itself. One that was cancelled
-because its dependency could never be met is rerun too, and so are those that were cancelled behind it. A job that
-somebody cancelled stays so, unless it is named.
+A dependent that was cancelled because its dependency could never be met is rerun too, if that can be met now
+(rerun_dependents.py). A job that somebody cancelled stays so, unless it is named. A pending dependent is given its list
+anew, since the core keeps an item met once an earlier run has met it.
 """
 
 import contextlib
-import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues
+from batchyard.client.rerun_dependents import BlockedJob, by_submission, find_dependents
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.resubmission import NO_CHANGES, Changes, Resubmission, read_changes, resubmit
@@ -24,10 +26,10 @@ from batchyard.client.submit.script import normalize_script
 from batchyard.client.values import format_job_ref
 from batchyard.client.views.job_selection import JobSelection, exact_ref
 from batchyard.conf.values import ranges
-from batchyard.sched.model.calls import ListJobHistory
-from batchyard.sched.model.job import Job, JobKind, JobRef, JobState
-from batchyard.sched.model.reasons import PendingReason
-from batchyard.sched.model.replies import BAD_JOB, Done, Refused
+from batchyard.conf.values.dependency import Dependencies
+from batchyard.sched.model.calls import ListJobHistory, UpdateJobs
+from batchyard.sched.model.job import Job, JobKind, JobRef, JobSpec, JobState
+from batchyard.sched.model.replies import BAD_JOB, Done, JobErrors, Refused
 from batchyard.sched.model.rerun import MAX_RUNS_PER_RPC, EndedRun, ReadSubmission, RerunJobs, StoredSubmission
 
 _COMPLETING_TIMEOUT = 60  # seconds of waiting for a job that has ended to give back its nodes
@@ -58,9 +60,10 @@ class _Group(NamedTuple):
     resubmission: Resubmission
 
 
-class _Dependents(NamedTuple):
-    cancelled: list[Job]
-    pending: list[Job]
+class _GroupKey(NamedTuple):
+    submission: int
+    spec: JobSpec
+    payload: tuple[bytes, ...]
 
 
 def rerun(
@@ -76,9 +79,11 @@ def rerun(
     if not chosen:
         return RerunResult([], [], [])
     groups = _group(client, chosen, changes, context)
-    dependents = _find_dependents(client, chosen)
+    dependents = find_dependents(
+        client, [replace(job, spec=group.resubmission.spec) for group in groups for job in group.jobs]
+    )
     revived: list[Job] = []
-    for jobs in _by_submission(dependents.cancelled).values():
+    for jobs in by_submission(dependents.to_revive).values():
         try:
             groups += _group(client, jobs, NO_CHANGES, context)
         except Failure as failure:
@@ -87,7 +92,9 @@ def rerun(
             revived += jobs
     _warn_of_differences(groups, context)
     _send(client, _parents_first(groups))
-    return RerunResult(_refs_of(chosen), _refs_of(revived), _refs_of(dependents.pending))
+    _renew_dependencies(client, dependents.waiting)
+    _warn_of_blocked(dependents.blocked, context)
+    return RerunResult(_refs_of(chosen), _refs_of(revived), _refs_of(dependents.waiting))
 
 
 # Which runs
@@ -122,57 +129,8 @@ def _read_history(client: RpcClient, refs: Sequence[JobRef]) -> dict[int, list[J
         jobs = client.list_jobs(ListJobHistory(tuple({ref.id for ref in refs}), steps=False)).jobs
         is_any_completing = any(job.completing for job in JobSelection(refs).jobs(jobs))
         if not is_any_completing or time.monotonic() > deadline:
-            return {job.id: [job] for job in jobs} | _by_submission(jobs)
+            return {job.id: [job] for job in jobs} | by_submission(jobs)
         time.sleep(_COMPLETING_POLL)
-
-
-def _find_dependents(client: RpcClient, parents: list[Job]) -> _Dependents:
-    """Of the same user. A dependent that has been cancelled ended after its parent first did."""
-    ids = tuple(_by_submission(parents))
-    runs = parents
-    if any(job.run for job in parents):
-        runs = client.list_jobs(ListJobHistory(ids, every_run=True, steps=False)).jobs
-    first_end = min(job.end_time for job in runs if job.end_time)
-    children: dict[int, list[Job]] = {}  # by the id that their dependencies name
-    for page in client.history_pages(ListJobHistory(uids=(parents[0].owner.uid,), since=first_end, steps=False)):
-        for job in page.jobs:
-            if job.state is JobState.PENDING or _was_cancelled_for_its_dependency(job):
-                for parent_id in {item.job for item in job.unmet_dependencies.items}:
-                    children.setdefault(parent_id, []).append(job)
-
-    dependents = _Dependents([], [])
-    seen = {job.id for job in parents}
-    to_visit = list(parents)
-    for parent in to_visit:
-        for parent_id in {parent.id, parent.array_id} & children.keys():
-            found = [job for job in children[parent_id] if job.id not in seen and _depends_on(job, parent)]
-            seen.update(job.id for job in found)
-            children[parent_id] = [job for job in children[parent_id] if job.id not in seen]
-            cancelled = [job for job in found if job.finished]
-            dependents.cancelled.extend(cancelled)
-            dependents.pending.extend(job for job in found if not job.finished)
-            to_visit += cancelled
-    return dependents
-
-
-def _was_cancelled_for_its_dependency(job: Job) -> bool:
-    return job.state is JobState.CANCELLED and job.reason == PendingReason.DEPENDENCY_NEVER_SATISFIED
-
-
-def _depends_on(job: Job, parent: Job) -> bool:
-    for item in job.unmet_dependencies.items:
-        is_other_task = item.task is not None and parent.array_id and not ranges.contains(parent.tasks, item.task)
-        if item.job in (parent.id, parent.array_id) and not is_other_task:
-            return True
-    return False
-
-
-def _by_submission(jobs: Iterable[Job]) -> dict[int, list[Job]]:
-    """By the id of the job, or of its array."""
-    by_submission: dict[int, list[Job]] = {}
-    for job in jobs:
-        by_submission.setdefault(job.array_id or job.id, []).append(job)
-    return by_submission
 
 
 # With what
@@ -180,9 +138,9 @@ def _by_submission(jobs: Iterable[Job]) -> dict[int, list[Job]]:
 
 def _group(client: RpcClient, jobs: list[Job], changes: Changes, context: SubmitContext) -> list[_Group]:
     """Tasks that had failed go last. Until then their array counts as failed, so no dependent starts too early."""
-    alike: dict[object, list[Job]] = {}
+    alike: dict[_GroupKey, list[Job]] = {}
     for job in sorted(jobs, key=lambda job: job.failed):
-        alike.setdefault((job.array_id or job.id, job.spec, job.payload), []).append(job)
+        alike.setdefault(_GroupKey(job.array_id or job.id, job.spec, job.payload), []).append(job)
     groups = []
     for members in alike.values():
         first = members[0]
@@ -207,9 +165,9 @@ def _warn_of_differences(groups: list[_Group], context: SubmitContext) -> None:
 
 
 def _has_script_changed(group: _Group) -> bool:
-    path, _, _ = group.resubmission.spec.command.partition(b" ")
+    path = group.resubmission.script_path
     script = group.resubmission.payload.script
-    if not os.path.isfile(path):
+    if not path:
         return False
     with contextlib.suppress(OSError, Failure), open(path, "rb") as file:
         return normalize_script(file.read(2 * len(script) + 4), "", warn=lambda text: None) != script
@@ -218,18 +176,18 @@ def _has_script_changed(group: _Group) -> bool:
 
 def _parents_first(groups: list[_Group]) -> list[_Group]:
     """A dependent that went first would find its dependency failed, or met by the old run."""
-    by_submission: dict[int, list[_Group]] = {}
+    groups_of: dict[int, list[_Group]] = {}
     submission_of: dict[int, int] = {}  # by the id of a record or an array
     for group in groups:
         submission = group.jobs[0].array_id or group.jobs[0].id
-        by_submission.setdefault(submission, []).append(group)
+        groups_of.setdefault(submission, []).append(group)
         submission_of |= dict.fromkeys([submission, *(job.id for job in group.jobs)], submission)
     order = TopologicalSorter[int]()
-    for submission, its_groups in sorted(by_submission.items()):
+    for submission, its_groups in sorted(groups_of.items()):
         items = [item for group in its_groups for item in group.resubmission.spec.dependencies.items]
         order.add(submission, *(submission_of[item.job] for item in items if item.job in submission_of))
     try:
-        return [group for submission in order.static_order() for group in by_submission[submission]]
+        return [group for submission in order.static_order() for group in groups_of[submission]]
     except CycleError:
         raise Refused("Circular job dependency") from None
 
@@ -238,7 +196,7 @@ def _send(client: RpcClient, groups: list[_Group]) -> None:
     done: list[Job] = []
     for group in groups:
         for jobs in _batches(group.jobs):
-            runs = tuple(EndedRun(job.id, job.run, job.pending_tasks) for job in jobs)
+            runs = tuple(EndedRun(job.id, job.run, job.tasks) for job in jobs)
             try:
                 client.call(RerunJobs(runs, group.resubmission.spec), Done, group.resubmission.payload.blobs)
             except Refused as refused:
@@ -246,6 +204,25 @@ def _send(client: RpcClient, groups: list[_Group]) -> None:
                 partial = f"what is rerun all the same: {_format_refs(_refs_of(done))}" if done else ""
                 raise Failure(problem, refused.detail, partial) from None
             done += jobs
+
+
+def _renew_dependencies(client: RpcClient, waiting: list[Job]) -> None:
+    """The controller passes over the jobs and tasks that are no longer pending."""
+    by_list: dict[Dependencies, list[Job]] = {}
+    for job in waiting:
+        by_list.setdefault(job.spec.dependencies, []).append(job)
+    for dependencies, jobs in by_list.items():
+        targets = tuple(dict.fromkeys(_target_of_update(client, job) for job in jobs))
+        client.call(UpdateJobs(targets, ("dependencies",), JobSpec(dependencies=dependencies)), JobErrors)
+
+
+def _target_of_update(client: RpcClient, job: Job) -> JobRef:
+    """Naming tasks would give each a record of its own. A bare id does not, but a head's names its whole array."""
+    if job.id != job.array_id:
+        return JobRef(job.id)
+    records = client.list_jobs(ListJobHistory((job.array_id,), steps=False)).jobs
+    lists = {record.spec.dependencies for record in records if record.state is JobState.PENDING}
+    return JobRef(job.array_id) if lists == {job.spec.dependencies} else exact_ref(job)
 
 
 def _batches(jobs: list[Job]) -> Iterator[list[Job]]:
@@ -256,9 +233,19 @@ def _batches(jobs: list[Job]) -> Iterator[list[Job]]:
 # Saying what was done
 
 
+def _warn_of_blocked(blocked: list[BlockedJob], context: SubmitContext) -> None:
+    by_id: dict[int, list[BlockedJob]] = {}
+    for entry in blocked:
+        by_id.setdefault(entry.job.array_id or entry.job.id, []).append(entry)
+    for entries in by_id.values():
+        jobs = _format_refs(_refs_of(entry.job for entry in entries))
+        blockers = _format_refs(list(dict.fromkeys(entry.by for entry in entries)))
+        context.warn(f"job {jobs} still cannot start: its dependency on {blockers} cannot be met")
+
+
 def _refs_of(jobs: Iterable[Job]) -> list[JobRef]:
     refs = []
-    for submission, members in sorted(_by_submission(jobs).items()):
+    for submission, members in sorted(by_submission(jobs).items()):
         if len(members) == 1:
             refs.append(exact_ref(members[0]))
         else:
@@ -274,7 +261,7 @@ def _describe(ref: JobRef) -> str:
 
 def _list_ids(groups: Iterable[_Group]) -> str:
     """Such as `jobs 7, 8`; empty if there is no group."""
-    refs = [JobRef(submission) for submission in sorted(_by_submission(group.jobs[0] for group in groups))]
+    refs = [JobRef(submission) for submission in sorted(by_submission(group.jobs[0] for group in groups))]
     if not refs:
         return ""
     return f"{'jobs' if len(refs) > 1 else 'job'} {_format_refs(refs)}"

@@ -61,6 +61,7 @@ NO_CHANGES = Changes()
 class Resubmission(NamedTuple):
     spec: JobSpec
     payload: Payload
+    script_path: bytes  # of the file that was submitted; empty if there was none
     has_callers_environment: bool
     has_old_snapshot: bool
     has_lost_its_urls: bool  # those of its --notify were deleted with its environment
@@ -97,10 +98,18 @@ def resubmit(old: JobSpec, stored: StoredSubmission, changes: Changes, context: 
     return Resubmission(
         spec,
         payload,
+        script_path=_script_path(old.command),
         has_callers_environment=stored.environment is None,
         has_old_snapshot=bool(old.snapshot and not changes.snapshot_taker),
         has_lost_its_urls=old.notify and not targets,
     )
+
+
+def _script_path(command: bytes) -> bytes:
+    """A recorded command joins the path and the arguments with spaces, and the path may have some itself."""
+    words = command.split(b" ")
+    prefixes = (b" ".join(words[:count]) for count in range(1, len(words) + 1))
+    return next(filter(os.path.isfile, prefixes), b"")
 
 
 # The spec

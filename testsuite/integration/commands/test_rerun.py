@@ -73,16 +73,51 @@ def test_options_replace_those_that_the_job_had():
 
 
 def test_a_job_that_was_just_cancelled_and_a_changed_script():
-    atf.make_bash_script("job.sh", "[ -e again ] || { echo started; sleep 600; }")
-    job = sbatch("-o out job.sh")
+    atf.make_bash_script("my job.sh", "[ -e again ] || { echo started; sleep 600; }")
+    job = sbatch("-o out 'my job.sh' argument")
     atf.wait_for_text("out")
     assert "has not finished: it is RUNNING" in refusal(job)
     Path("again").touch()
-    atf.make_bash_script("job.sh", "exit 1")
+    atf.make_bash_script("my job.sh", "exit 1")
     result = atf.run_command(f"scancel {job}; batchyard rerun", fatal=True)
     assert "what runs is the script as it was submitted" in result["stderr"]
     assert wait(job) == 0
     assert rerun(f"{job} --failed")["stdout"] == "Nothing has failed, so nothing was rerun\n"
+
+
+def test_a_queued_dependent_waits_for_the_new_run_too():
+    parent = sbatch("-W --wrap true")
+    child = sbatch(f"-a 0-1 -b now+1hour -d afterany:{parent} --wrap true")
+    assert f"Waiting for the rerun: 2 tasks, {child}_[0-1]" in rerun(f"{parent} --hold")["stdout"]
+    assert atf.run_command_output(f"squeue -h -j {child} -o %r") == "Dependency\n"
+    atf.run_command(f"scancel {child} {parent}", fatal=True)
+
+
+def test_one_task_of_a_cancelled_range():
+    sweep = sbatch(f"-H -a 0-3 --wrap '{FAILS_UNTIL_FIXED}'")
+    atf.run_command(f"scancel {sweep}", fatal=True)
+    rerun(f"{sweep}_2")
+    wait(sweep)
+    assert Path("runs").read_text() == "2\n"
+
+
+def test_only_the_dependents_that_can_then_start_are_revived():
+    kill = "--kill-on-invalid-dep=yes --wrap true"
+    sweep = sbatch(f"-H -a 0-3 --wrap '{FAILS_UNTIL_FIXED}'")
+    report = sbatch(f"-d afterok:{sweep} {kill}")
+    behind = sbatch(f"-d afterok:{report} {kill}")
+    paired = sbatch(f"-a 0-3 -d aftercorr:{sweep} {kill}")
+    atf.run_command(f"scontrol release {sweep}", fatal=True)
+    wait(sweep, behind, paired)
+    Path("fixed").touch()
+    result = rerun(f"{sweep}_0")
+    assert result["stdout"].splitlines()[1:] == [f"Revived job {paired}_0, whose dependency had failed"]
+    assert f"job {report} still cannot start: its dependency on {sweep} cannot be met" in result["stderr"]
+    assert f"job {behind} still cannot start: its dependency on {report} cannot" in rerun(behind)["stderr"]
+    wait(f"{sweep}_0", behind)
+    assert rerun(f"{sweep} --failed")["stdout"].count("Revived") == 3
+    assert wait(sweep, behind, paired) == 0
+    assert history(report) == ["CANCELLED by 0", "COMPLETED"]
 
 
 @pytest.mark.parametrize(
