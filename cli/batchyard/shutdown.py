@@ -1,6 +1,6 @@
 """`batchyard down`: stops every process of a cluster, or says what is left.
 
-1. The controller closes the partitions, cancels the running jobs, and records their ends.
+1. The controller closes the partitions, cancels the running jobs, records their ends, and sends their messages.
 2. It has its elastic nodes terminated.
 3. The daemons, the supervisors and any tasks that are left are ended by signals.
 
@@ -27,10 +27,12 @@ from batchyard.sched.model import calls
 from batchyard.sched.model.elastic import WindDown
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import Done, JobErrors, NodesReply, Refused
+from batchyard.sched.model.statistics import ReadStatistics, Statistics
 
 # In seconds:
 _LOCK_TIMEOUT = 45
 _RESULTS_TIMEOUT = 5
+_MESSAGES_TIMEOUT = 20
 _ELASTIC_NODES_TIMEOUT = 120
 
 _MAX_KILL_ROUNDS = 20
@@ -66,6 +68,7 @@ class _ClusterShutdown:
         if client and self._cancel_jobs(client):
             self._terminate(self._processes.supervisors())
             self._await_results(client)
+            _await_messages(client)
 
         self._terminate_elastic_nodes(client)
 
@@ -212,6 +215,16 @@ class _ClusterShutdown:
             yield
         except Failure as failure:
             self._errors += failure.lines
+
+
+def _await_messages(client: RpcClient) -> None:
+    """The controller does not store the mails and notifications that it has yet to send."""
+
+    def all_are_sent() -> bool:
+        return not client.call(ReadStatistics(), Statistics).unsent_messages
+
+    with contextlib.suppress(Refused):
+        processes.wait_until(all_are_sent, _MESSAGES_TIMEOUT, 0.05)
 
 
 def _powered_elastic_nodes(client: RpcClient) -> list[str]:

@@ -110,7 +110,7 @@ class Controller:
         queries = QueryHandlers(engine, store, rpcs, streamer)
         self._job_changes = JobChangeFeed(engine, store, rpcs, streamer)
         self._watchers = ClusterWatchers(loop, engine, rpcs, streamer)
-        self._diagnostics = Diagnostics(engine, rpcs, streamer, self.dispatcher.statistics)
+        self._diagnostics = Diagnostics(engine, rpcs, streamer, self.dispatcher.statistics, self._count_unsent_messages)
         self._reconfigure = ReconfigureHandler(loop, engine, self._sessions, self._reload_conf)
         self.dispatcher.handlers = {
             calls.ListJobs: queries.list_jobs,
@@ -232,6 +232,9 @@ class Controller:
                 self._providers.run(effect, self.engine.config)
             case RunPowerProgram():
                 start_power_program(effect, self.engine.config)
+
+    def _count_unsent_messages(self) -> int:
+        return self._summaries.count_unfinished() + self._mailer.programs_unfinished
 
     def _send_to_node(self, node: str, command: AnyStepCommand | PowerDownNode) -> None:
         if node in self._store_guard.foreign_nodes:  # the same ids mean other jobs there

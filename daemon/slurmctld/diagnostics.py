@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from copy import deepcopy
 
 from msgspec.structs import replace
@@ -21,11 +22,17 @@ _CLOCK_READINGS = 1000
 
 class Diagnostics:
     def __init__(
-        self, engine: Engine, rpcs: PendingRpcs, streamer: ReplyStreamer, rpc_statistics: RpcStatistics
+        self,
+        engine: Engine,
+        rpcs: PendingRpcs,
+        streamer: ReplyStreamer,
+        rpc_statistics: RpcStatistics,
+        count_unsent_messages: Callable[[], int],
     ) -> None:
         self._engine = engine
         self._rpcs = rpcs
         self._rpc_statistics = rpc_statistics
+        self._count_unsent_messages = count_unsent_messages
         self._clock_latency = _measure_clock_latency()
         self._query = CoalescedQuery(streamer, "REQUEST_STATS_INFO", self.gather)
 
@@ -76,6 +83,7 @@ class Diagnostics:
             by_user=self._rpc_statistics.by_user(),
             longest_pause=engine.pauses.by_elapsed.longest(now),
             costliest_pause=engine.pauses.by_cpu.longest(now),
+            unsent_messages=self._count_unsent_messages(),
         )
 
 

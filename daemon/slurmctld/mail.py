@@ -23,6 +23,7 @@ _UNSAFE_STARTS = ("-", "|", "/", ".", "+")  # mail programs read such a recipien
 
 class Mailer:
     def __init__(self, loop: EventLoop, summaries: Summaries) -> None:
+        self.programs_unfinished = 0  # runs of MailProg that are queued or under way
         self._summaries = summaries
         self._threads = ThreadPool(loop, _MAX_THREADS)
 
@@ -53,12 +54,18 @@ class Mailer:
             if result.problem:
                 log.error("JobId=%d: the mail has no summary: %s", job.id, result.problem)
             body = f"{result.summary}\n" if result.summary else ""
-            self._threads.run(partial(programs.run, argv, environment, _TIMEOUT, body), partial(_log_failure, job.id))
+            self.programs_unfinished += 1
+            self._threads.run(partial(programs.run, argv, environment, _TIMEOUT, body), partial(self._on_sent, job.id))
 
         if mail.about and self._summaries.queue_length(job.owner.uid) < _MAX_QUEUED_SUMMARIES:
             self._summaries.request(job, SummaryRequest(mail.about, subject), run_mail_program)
         else:
             run_mail_program(SummaryResult())
+
+    def _on_sent(self, job_id: int, outcome: Future[str]) -> None:
+        self.programs_unfinished -= 1
+        if error := outcome.exception():
+            log.error("JobId=%d: MailProg: %s", job_id, error)
 
 
 def _subject(mail: SendMail, detail: str) -> str:
@@ -67,9 +74,3 @@ def _subject(mail: SendMail, detail: str) -> str:
     job_label = f"Array Task Job_id={job.array_id}_{job.task_id} ({job.id})" if job.array_id else f"Job_id={job.id}"
     subject = " ".join(f"Slurm {job_label} Name={job.spec.name} {mail.event}, {detail}".split())
     return "".join(character if character.isprintable() else "?" for character in subject)
-
-
-def _log_failure(job_id: int, outcome: Future[str]) -> None:
-    error = outcome.exception()
-    if error:
-        log.error("JobId=%d: MailProg: %s", job_id, error)

@@ -68,6 +68,9 @@ class Summaries:
     def queue_length(self, uid: int) -> int:
         return len(self._queues.get(uid, ()))
 
+    def count_unfinished(self) -> int:
+        return len(self._under_way) + sum(map(len, self._queues.values()))
+
     def on_answer(self, host: str, answer: JobSummarized) -> None:
         request = self._under_way.get(answer.number)
         if request and request.host == host:

@@ -51,6 +51,8 @@ def review(cluster: ClusterState, job: Job) -> float | None:
         job_transitions.end(cluster, job, JobState.DEADLINE, EndReason.DEADLINE)
         return None
     dependency_status = dependencies.review(cluster, job)
+    if job.array_id:
+        cluster.arrays[job.array_id].never_satisfied.discard(job.id)
     if dependency_status is FAILED and not job.held:
         _on_dependency_failed(cluster, job)
         if job.finished:
@@ -91,6 +93,8 @@ def _on_dependency_failed(cluster: ClusterState, job: Job) -> None:
     kill = job.spec.kill_on_invalid_dependency
     if kill is None:
         kill = "kill_invalid_depend" in cluster.settings.dependency_parameters
+    if job.array_id:
+        cluster.arrays[job.array_id].never_satisfied.add(job.id)
     if job.reason != PendingReason.DEPENDENCY_NEVER_SATISFIED:
         notifications.mail(cluster, job, "INVALID_DEPEND", "Invalid dependency")
         if not kill:

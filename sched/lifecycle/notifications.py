@@ -66,13 +66,20 @@ def notify_of_end(cluster: ClusterState, job: Job) -> None:
         outcome = "not all of its tasks have completed" if failed else "all of its tasks have completed"
         title = f"Array {job.array_id} ({job.spec.name}) has ended: {outcome}"
         cluster.effects.append(SendNotification(job, JobRef(job.array_id), title, is_bad_news=failed))
+    elif job.start_time:  # cancelling the tasks that cannot start is no news
+        notify_of_failed_dependency(cluster, job)
 
 
 def notify_of_failed_dependency(cluster: ClusterState, job: Job) -> None:
-    """The job stays pending, and so no end of it would ever be reported. A part of an array is not worth a message."""
-    if job.spec.notify and job.tasks == job.spec.array:
-        title = f"Job {job.array_id or job.id} ({job.spec.name}) cannot start: its dependency can never be met"
-        cluster.effects.append(SendNotification(job, JobRef(job.array_id or job.id), title, is_bad_news=True))
+    """The job stays pending, and so no end of it would ever be reported. An array waits until no task can go on."""
+    if not job.spec.notify:
+        return
+    if not job.array_id:
+        title = f"Job {job.id} ({job.spec.name}) cannot start: its dependency can never be met"
+        cluster.effects.append(SendNotification(job, JobRef(job.id), title, is_bad_news=True))
+    elif cluster.arrays[job.array_id].is_stuck:
+        title = f"Array {job.array_id} ({job.spec.name}) cannot go on: its pending tasks' dependency can never be met"
+        cluster.effects.append(SendNotification(job, JobRef(job.array_id), title, is_bad_news=True))
 
 
 def notify_of_idle_gpu(cluster: ClusterState, job: Job) -> float | None:

@@ -111,6 +111,7 @@ class Statistics(Answer, frozen=True, tag="Statistics"):
     by_user: list[RpcTotals]
     longest_pause: LoopPause = LoopPause()  # of the last RECENT_SECONDS
     costliest_pause: LoopPause = LoopPause()  # of the last RECENT_SECONDS, by CPU time
+    unsent_messages: int = 0  # mails and notifications that are queued or under way
 
 
 AnyCall = ReadStatistics | ResetStatistics

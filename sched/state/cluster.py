@@ -175,6 +175,7 @@ class ClusterState:
             array.pending.discard(job.id)
             array.running.discard(job.id)
             if finished:
+                array.never_satisfied.discard(job.id)
                 return
             if job.holds_nodes:
                 array.running.add(job.id)

@@ -17,6 +17,7 @@ class JobArray:
     record_of_task: dict[int, int] = field(default_factory=dict)  # those of single tasks, by task id
     meta_records: set[int] = field(default_factory=set)  # those that have `pending_tasks`
     pending: set[int] = field(default_factory=set)
+    never_satisfied: set[int] = field(default_factory=set)  # the pending ones whose dependency has failed
     running: set[int] = field(default_factory=set)  # those that hold nodes
     failures: Counter[Exit] = field(default_factory=Counter)  # how many finished records failed with each exit
     throttled_classes: dict[JobClassKey, int] = field(default_factory=dict)  # the task limit of each job class
@@ -27,6 +28,11 @@ class JobArray:
     @property
     def finished(self) -> bool:
         return not (self.pending or self.running)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether it has tasks left, and none of them can ever start."""
+        return bool(self.pending) and not self.running and len(self.never_satisfied) == len(self.pending)
 
     def share_spec(self, job: Job) -> bool:
         """Give the task an equal spec of its siblings, so that it is kept and encoded once. Say if there was one."""

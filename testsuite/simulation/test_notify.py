@@ -1,5 +1,8 @@
 """When the core has a `--notify` message sent."""
 
+from functools import partial
+
+import pytest
 from simulation.accounting_rig import gpu
 from simulation.test_dependencies import FAILURE, DependencyRig
 
@@ -47,6 +50,24 @@ def test_a_job_that_can_never_start_gets_one_message():
         "Job 2 (waits) cannot start: its dependency can never be met",
         "Job 3 (killed) has ended: CANCELLED",
     ]
+
+
+@pytest.mark.parametrize("failure_comes_last", [False, True])
+def test_an_array_gets_one_message_when_only_tasks_that_can_never_start_are_left(failure_comes_last):
+    rig = NotifyRig()
+    parent = rig.add(array="0-3")
+    paired = rig.add(f"aftercorr:{parent}", array="0-3", name="paired", notify=True)
+    rig.end_jobs(f"{parent}_0", FAILURE)
+    rig.end_jobs(f"{parent}_1")
+    rig.restart()
+    ends = [partial(rig.end_jobs, paired), partial(rig.end_jobs, parent, FAILURE)]
+    for end in ends if failure_comes_last else reversed(ends):
+        assert not rig.sent
+        end()
+    rig.restart()
+    rig.cancel(f"{paired}_2")
+    title = f"Array {paired} (paired) cannot go on: its pending tasks' dependency can never be met"
+    assert rig.sent == [(JobRef(paired), title)]
 
 
 def test_only_a_long_idle_spell_of_its_own_gpu_is_reported_and_only_once():

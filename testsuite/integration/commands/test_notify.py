@@ -99,6 +99,17 @@ def test_a_job_that_never_ran_and_its_rerun_from_python(receiver):
     assert receiver.next_message()["type"] == "success"
 
 
+def test_down_sends_the_messages_of_the_jobs_that_it_cancels(receiver):
+    jobs = f"for name in a b c; do sbatch -o $name --notify={receiver.url} --wrap 'echo started; sleep 600'; done"
+    try:
+        atf.run_command(f'set -e; eval "$(batchyard up --dir lab --cpus 3)"; {jobs}', fatal=True)
+        for name in "abc":
+            atf.wait_for_text(name)
+    finally:
+        atf.run_command("batchyard down --dir lab", fatal=True)
+    assert receiver.messages.qsize() == 3
+
+
 @pytest.mark.parametrize("url, problem", [("nosuch://hunter2", "the nosuch:// URL"), ("hunter2", "must be like")])
 def test_a_bad_url_is_refused_at_once(url, problem):
     error = atf.run_command_error(f"sbatch --notify={url} --wrap true", fatal=True, xfail=True)
