@@ -48,6 +48,7 @@ class History:
 def history(monkeypatch):
     made = History()
     monkeypatch.setattr(RpcClient, "history_pages", lambda *_: made.pages)
+    monkeypatch.setattr(RpcClient, "list_jobs", lambda *_: JobsReply([], []))  # no job has the name that is asked for
     monkeypatch.setenv("COLUMNS", "80")
     return made
 
@@ -142,7 +143,8 @@ def test_an_empty_period_is_no_error(history, usage):
     [
         ("7", "there is no job 7"),
         ("1_3 1_9", "there is no job 1_9"),
-        ("x", "error: Invalid job id x"),
+        ("7x", "error: Invalid job id 7x"),
+        ("x", "you have no job named x"),
         (",", "no job is named"),
         ("7.0", "whole jobs"),
         ("--csv --json", "choose one"),
