@@ -13,6 +13,7 @@ Every import here is paid by every command, so this module uses the C modules be
 
 import _signal  # type: ignore[import-not-found]
 import _socket
+import gc
 import marshal
 import os
 import sys
@@ -25,6 +26,7 @@ FORWARDED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUS
 NEVER_DELEGATED = ("batchyard", "salloc")  # the processes that these start must descend from the user's own
 
 _READY_TIMEOUT = 2  # seconds; a fork server that is silent for longer has been stopped
+_GC_THRESHOLD = 50_000  # new objects between two collections
 
 
 def main() -> int:
@@ -57,9 +59,17 @@ def _launch() -> int:
         import site
 
         site.main()
+    return _run_here(program)
+
+
+def _run_here(program: str) -> int:
+    """Collecting garbage during the imports, and again at the exit, would take a fifth of a short command's time."""
+    gc.set_threshold(_GC_THRESHOLD)
     from batchyard.cli.entry import run
 
-    return run(program, sys.argv[1:])
+    status = run(program, sys.argv[1:])
+    gc.freeze()
+    return status
 
 
 def _run_in_fork_server(address: str, server_uid: int) -> int | None:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -174,6 +175,8 @@ def run_daemon(program: str, flags: argparse.Namespace, serve: Callable[[Callabl
     except Exception:
         log.exception("%s has failed", program)
         return 1
+    finally:
+        gc.freeze()  # or the exit would wait for a collection of all that the daemon has in memory
     return 0
 
 
