@@ -72,8 +72,7 @@ def _skip_unless_available():
         pytest.skip("needs pam_systemd")
     if not os.path.exists("/usr/lib/systemd/user/dbus.socket"):
         pytest.skip("needs a D-Bus for each user (dbus-user-session)")
-    if subprocess.run("setpriv --reuid=61301 sbatch -V", shell=True, capture_output=True).returncode:
-        pytest.skip("other users cannot run this Python")
+    atf.require_other_users()
 
 
 class Host:

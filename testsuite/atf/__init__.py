@@ -20,6 +20,7 @@ from atf.cluster import (
 from atf.commands import (
     make_bash_script,
     repeat_until,
+    require_other_users,
     run_batchyard,
     run_command,
     run_command_error,
@@ -57,6 +58,7 @@ __all__ = [
     "require_config_parameter",
     "require_config_parameter_includes",
     "require_nodes",
+    "require_other_users",
     "require_slurm_running",
     "require_tty",
     "run_batch",

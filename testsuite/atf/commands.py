@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -29,9 +30,9 @@ def run_command(command, fatal=False, xfail=False, timeout=TIMEOUT, input=None, 
     ) as process:
         try:
             stdout, stderr = process.communicate(input, timeout)
-        except subprocess.TimeoutExpired:
+        except subprocess.TimeoutExpired as expired:  # a process outside the group may hold the pipes open for ever
             os.killpg(process.pid, signal.SIGKILL)
-            pytest.fail(f"`{line}` ran for more than {timeout} s: {process.communicate()}")
+            pytest.fail(f"`{line}` ran for more than {timeout} s: {expired.stdout!a} {expired.stderr!a}")
     if not quiet:
         tail = ascii(stdout[-2000:] + stderr[-2000:]).replace("\\n", "\n")
         print(f"$ {line}\n{tail} [{process.returncode}]")
@@ -64,6 +65,16 @@ def run_batchyard(*arguments):
         patch.setattr(sys, "argv", [installation.command("batchyard"), *words])  # it finds the daemons beside itself
         patch.setattr(sys, "stdout", sys.__stdout__)  # a Textual app under test puts one there that takes no bytes
         assert batchyard.main(words, Console("batchyard")) == 0
+
+
+def require_other_users():
+    """Skips the test unless it can run the commands as other users."""
+    if os.getuid() != 0 or not shutil.which("setpriv"):
+        pytest.skip("needs root and setpriv")
+    # setpriv still has root's rights when it opens a program, so the command is left for `env` to open.
+    line = "setpriv --reuid=61101 --regid=61101 --clear-groups env sbatch -V"
+    if subprocess.run(line, shell=True, capture_output=True).returncode:
+        pytest.skip("other users cannot run this Python")
 
 
 def make_bash_script(path, body):

@@ -24,8 +24,8 @@ class VirtualCluster:
         self.user = ""
 
     def start(self, user, wrapper="", options=""):
-        if not works(f"{user} sbatch -V"):
-            pytest.skip("other users cannot run this Python")
+        if user:
+            atf.require_other_users()
         if not works(f"{user} unshare {'-Urm' if user or os.getuid() else '-m'} true"):
             pytest.skip("this machine allows no mount namespaces")
         self.user = user

@@ -60,8 +60,7 @@ def directory(monkeypatch):
 
 @pytest.fixture
 def other_users():
-    if os.getuid() != 0 or atf.run_command_exit(f"{OTHER} --clear-groups sbatch -V"):
-        pytest.skip("needs root, and a Python that other users can run")
+    atf.require_other_users()
 
 
 def unshared(flag, script):

@@ -20,8 +20,7 @@ CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]|^forged", re.MULTILINE)
 
 @pytest.fixture(scope="module", autouse=True)
 def setup():
-    if subprocess.run(f"{BOB} sbatch -V", shell=True, capture_output=True).returncode:
-        pytest.skip("other users cannot run this Python")
+    atf.require_other_users()
     atf.make_bash_script(atf.module_tmp_path / "mail", f'echo "$*" >> {atf.module_tmp_path}/mails')
     atf.require_config_parameter("MailProg", atf.module_tmp_path / "mail")
     atf.require_config_parameter("SlurmctldDebug", "debug")

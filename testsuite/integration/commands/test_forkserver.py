@@ -111,10 +111,8 @@ def test_the_launcher_s_own_descriptors_work():
     assert Path("out").read_text() == "hello\n"
 
 
-@pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv")
 def test_it_acts_as_the_caller_and_only_in_the_caller_s_namespaces():
-    if atf.run_command_exit(f"{CAROL} sbatch -V"):
-        pytest.skip("other users cannot run this Python")
+    atf.require_other_users()
     command, child = start_squeue(CAROL)
     status = Path(f"/proc/{child.pid}/status").read_text()
     command.kill()

@@ -1,9 +1,7 @@
 """`sbatch --notify` through Apprise to a server on loopback, and the summary in a mail's body."""
 
 import json
-import os
 import queue
-import shutil
 import subprocess
 import sys
 import threading
@@ -116,10 +114,8 @@ def test_a_bad_url_is_refused_at_once(url, problem):
     assert problem in error and "hunter2" not in error
 
 
-@pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv")
 def test_the_summary_is_read_and_sent_with_the_users_rights(receiver):
-    if subprocess.run(f"{ALICE} sbatch -V", shell=True, capture_output=True).returncode:
-        pytest.skip("other users cannot run this Python")
+    atf.require_other_users()
     Path("private").write_text("RuntimeError: only root may read this\n")
     Path("private").chmod(0o600)
     atf.run_command(f"{ALICE} sbatch -o out --notify={receiver.url} --wrap 'ln -sf private out; false'", fatal=True)

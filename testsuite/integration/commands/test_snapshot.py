@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -319,10 +318,8 @@ def test_refusals_and_warnings():
     assert "reaches data through a link, which find may not follow" in error
 
 
-@pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv")
 def test_all_is_done_with_the_user_s_rights():
-    if subprocess.run(f"{ALICE} sbatch -V", shell=True, capture_output=True).returncode:
-        pytest.skip("other users cannot run this Python")
+    atf.require_other_users()
     shell("chown -R 61101:61101 .")
     atf.run_command(f"{ALICE} sbatch -W --snapshot -o log --wrap 'sh train.sh >made; touch ../denied'", fatal=True)
     assert shell("find . ! -uid 61101; cat made") == "one\n"

@@ -1,6 +1,5 @@
 """Launches that fail for the node's own reasons: they cost no job, and drain the node if they go on."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -81,8 +80,7 @@ def test_a_task_prolog_that_the_node_lacks_is_the_node_s_fault():
 
 def test_a_spool_that_users_cannot_enter_is_blamed_and_not_the_job():
     user = "setpriv --reuid=61101 --regid=61101 --clear-groups"
-    if os.getuid() != 0 or atf.run_command_exit(f"{user} sbatch -V"):
-        pytest.skip("needs root, and a Python that other users can run")
+    atf.require_other_users()
     (atf.cluster_path / "spool").chmod(0o750)
     job = int(atf.run_command_output(f"{user} sbatch --parsable --wrap true", fatal=True))
     drained_for("users cannot run scripts in SlurmdSpoolDir")

@@ -1,7 +1,6 @@
 """The GPUs of salloc's command, and its interactive step."""
 
 import os
-import shutil
 
 import pexpect
 import pytest
@@ -69,11 +68,9 @@ def test_a_job_has_only_one_interactive_step():
     assert "Duplicate job step id" in error
 
 
-@pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv")
 def test_a_user_with_no_passwd_entry_and_no_shell_gets_sh():
     stranger = "cd /; env -u SHELL setpriv --reuid=54321 --regid=54321 --clear-groups"
-    if atf.run_command_exit(f"{stranger} sinfo -V"):
-        pytest.skip("other users cannot run this installation")
+    atf.require_other_users()
     command = f"{stranger} salloc"
     assert output(command, input="echo $0") == "/bin/sh\n"
 
