@@ -97,7 +97,7 @@ def test_after_the_controller_has_crashed_the_job_is_recorded_as_cancelled(clust
 def test_a_job_of_the_cluster_and_another_user_are_refused(cluster):
     said = atf.run_command_error(". c/env; srun --jobid=1 --overlap batchyard down --dir c", fatal=True, xfail=True)
     assert "runs in a job of the cluster" in said
-    stranger = "setpriv --reuid=61101 --regid=61101 --clear-groups batchyard"
+    stranger = "setpriv --reuid=61101 --regid=61101 --clear-groups env batchyard"
     if os.getuid() == 0 and not atf.run_command_exit(f"{stranger} -V"):
         assert "another user's" in atf.run_command_error(f"{stranger} down --dir c", fatal=True, xfail=True)
     assert atf.run_command_output(". c/env; squeue -h -o %T; sinfo -h -o %a") == "RUNNING\nup\n"

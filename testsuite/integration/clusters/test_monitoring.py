@@ -168,7 +168,7 @@ def test_private_data_closes_the_endpoints_and_jwt_is_refused_by_name(get):
         for path in PAGES:
             status, text, _ = get(path, Authorization="Bearer anything")
             assert (status == 403 and refusal in text) if refusal else status == 200
-    if os.getuid() == 0 and shutil.which("setpriv") and not atf.run_command_exit(f"{OTHER} sdiag -V"):
+    if os.getuid() == 0 and shutil.which("setpriv") and not atf.run_command_exit(f"{OTHER} env sdiag -V"):
         assert [each["user_id"] for each in statistics(OTHER)["rpcs_by_user"]] == [61101]
         assert "Access/permission denied" in atf.run_command_error(f"{OTHER} sdiag -r", fatal=True, xfail=True)
     for key, _, _ in steps:
