@@ -17,7 +17,6 @@ from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import SINGLETON, Dependencies, Dependency
 from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.job import Job, JobRef, JobState
-from batchyard.sched.model.reasons import PendingReason
 
 _TaskId = int | None  # None for a job that is no array
 
@@ -78,7 +77,7 @@ def _candidates(client: RpcClient, rerun: list[Job]) -> list[Job]:
     children: dict[int, list[Job]] = {}  # by the id that their dependencies name
     for page in client.history_pages(query):
         for job in page.jobs:
-            if job.state is JobState.PENDING or _was_cancelled_for_its_dependency(job):
+            if job.state is JobState.PENDING or job.was_cancelled_for_dependency:
                 for parent_id in {item.job for item in job.spec.dependencies.items} - {SINGLETON.job}:
                     children.setdefault(parent_id, []).append(job)
 
@@ -92,10 +91,6 @@ def _candidates(client: RpcClient, rerun: list[Job]) -> list[Job]:
                 if job.finished:
                     to_visit.append(job)
     return sorted(found.values(), key=lambda job: job.array_id or job.id)
-
-
-def _was_cancelled_for_its_dependency(job: Job) -> bool:
-    return job.state is JobState.CANCELLED and job.reason == PendingReason.DEPENDENCY_NEVER_SATISFIED
 
 
 def by_submission(jobs: Iterable[Job]) -> dict[int, list[Job]]:

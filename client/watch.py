@@ -44,6 +44,10 @@ def has_ended(job: Job) -> bool:
     return job.finished and job.state is not JobState.REQUEUED
 
 
+def has_failed(job: Job) -> bool:
+    return has_ended(job) and job.failed
+
+
 def look_up_jobs(client: RpcClient, refs: Sequence[JobRef]) -> dict[JobKey, Job]:
     """The latest run of each job and task, purged or not, in the order named. Pending tasks share one record."""
     if not refs:

@@ -7,17 +7,17 @@ ended, so from there on the chain is followed here, through the history.
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from batchyard.client.insight.failures import group_failures, has_failed
+from batchyard.client.insight.failures import group_failures
 from batchyard.client.insight.history import latest_runs
 from batchyard.client.insight.repair import rerun_lines
 from batchyard.client.insight.suspects import find_suspects, nodes_to_exclude
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.values import format_job_ref
 from batchyard.client.views.job_selection import JobWithSteps
+from batchyard.client.watch import has_failed
 from batchyard.sched.model.explanation_text import count_tasks, first_few, format_job_id
 from batchyard.sched.model.explanations import Line
-from batchyard.sched.model.job import Job, JobRef, JobState
-from batchyard.sched.model.reasons import PendingReason
+from batchyard.sched.model.job import Job, JobRef
 
 _ORIGIN = "origin"  # the label of the lines about the job at which the chain begins
 _MAX_ORIGINS = 3  # that are explained
@@ -27,10 +27,6 @@ _MAX_LOOK_UPS = 200
 class _Origin(NamedTuple):
     ref: JobRef
     runs: list[JobWithSteps]
-
-
-def was_cancelled_for_dependency(job: Job) -> bool:
-    return job.state is JobState.CANCELLED and job.reason == PendingReason.DEPENDENCY_NEVER_SATISFIED
 
 
 def parents_that_must_succeed(job: Job) -> list[JobRef]:
@@ -59,7 +55,7 @@ def _find_origins(rpc: RpcClient, parents: Iterable[JobRef]) -> Iterator[_Origin
             return
         runs = latest_runs(rpc, ref)
         failed = [run.job for run in runs if has_failed(run.job)]
-        if failed and all(map(was_cancelled_for_dependency, failed)):
+        if failed and all(job.was_cancelled_for_dependency for job in failed):
             refs += [parent for parent in parents_that_must_succeed(failed[0]) if parent not in refs]
         elif failed:
             yield _Origin(ref, runs)

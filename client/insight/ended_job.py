@@ -14,6 +14,7 @@ from batchyard.client.insight.resource_use import measure
 from batchyard.client.insight.use_lines import job_use_lines
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.views.job_selection import JobWithSteps, exact_ref
+from batchyard.client.watch import has_failed
 from batchyard.conf.values.times import format_elapsed
 from batchyard.sched.model.explanation_text import BECAUSE, first_few, format_hosts, format_job_id, job_title
 from batchyard.sched.model.explanations import Line
@@ -27,7 +28,7 @@ _QUOTED_LINES = 10
 def explain_job(rpc: RpcClient, run: JobWithSteps, read_logs: bool) -> Report:
     job, steps = run
     log = read_log_end(run) if read_logs and job.start_time else None
-    groups = failures.group([failures.diagnose(run, log)] if failures.has_failed(job) else [])
+    groups = failures.group([failures.diagnose(run, log)] if has_failed(job) else [])
     failed_steps = [step for step in steps if step.id != BATCH_STEP and step.state is not JobState.COMPLETED]
     lines = (
         Line(BECAUSE, job_end_cause(job)),

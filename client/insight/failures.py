@@ -17,9 +17,9 @@ from batchyard.client.insight.log_errors import first_sentences, last_words
 from batchyard.client.insight.output_files import is_shared_by_tasks
 from batchyard.client.insight.report import FailureGroup
 from batchyard.client.views.job_selection import JobWithSteps
-from batchyard.client.watch import has_ended
+from batchyard.client.watch import has_failed
 from batchyard.conf.values import ranges
-from batchyard.sched.model.job import Exit, Job, JobState
+from batchyard.sched.model.job import Exit, JobState
 from batchyard.sched.model.step import Step
 
 _MAX_LAST_WORDS = 4  # different ones, for them to count as causes
@@ -46,10 +46,6 @@ class _GroupKey(NamedTuple):
     state: JobState
     exit: Exit
     cause: str
-
-
-def has_failed(job: Job) -> bool:
-    return has_ended(job) and job.failed
 
 
 def step_out_of_memory(run: JobWithSteps) -> Step | None:

@@ -11,9 +11,7 @@ from batchyard.client.insight.arrays import explain_array
 from batchyard.client.insight.dead_dependencies import (
     origin_lines,
     parents_that_must_succeed,
-    was_cancelled_for_dependency,
 )
-from batchyard.client.insight.failures import has_failed
 from batchyard.client.insight.history import latest_runs
 from batchyard.client.insight.job_facts import history_lines, retry_lines, snapshot_lines
 from batchyard.client.insight.report import PASTE, Report
@@ -22,6 +20,7 @@ from batchyard.client.insight.use_lines import job_use_lines
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.values import format_job_ref
 from batchyard.client.views.job_selection import JobWithSteps
+from batchyard.client.watch import has_failed
 from batchyard.sched.model.explanation_text import BECAUSE
 from batchyard.sched.model.explanations import Explain, Explanation, Line
 from batchyard.sched.model.job import JobRef, JobState
@@ -55,7 +54,7 @@ def explain(rpc: RpcClient, ref: JobRef, read_logs: bool = True) -> Report:
 
 def _explain_ended(rpc: RpcClient, ref: JobRef, runs: list[JobWithSteps], is_array: bool, read_logs: bool) -> Report:
     report = explain_array(rpc, ref, runs, read_logs) if is_array else ended_job.explain_job(rpc, runs[0], read_logs)
-    cancelled = next((run.job for run in runs if was_cancelled_for_dependency(run.job)), None)
+    cancelled = next((run.job for run in runs if run.job.was_cancelled_for_dependency), None)
     if not cancelled:
         return report
     return replace(report, lines=(*report.lines, *origin_lines(rpc, parents_that_must_succeed(cancelled), read_logs)))

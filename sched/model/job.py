@@ -12,7 +12,7 @@ from batchyard.conf.records import Gres, Record
 from batchyard.conf.values.dependency import Dependencies
 from batchyard.conf.values.ranges import Ranges, count
 from batchyard.sched.model.container import Container
-from batchyard.sched.model.reasons import NO_REASON
+from batchyard.sched.model.reasons import NO_REASON, PendingReason
 from batchyard.sched.model.resources import Count, Placement, ResourceRequest
 from batchyard.sched.model.retry import RetryCause, RetryPolicy
 from batchyard.sched.model.snapshot import Snapshot
@@ -293,6 +293,10 @@ class Job(Struct, omit_defaults=True, gc=False):
     def failed(self) -> bool:
         """Whether it has finished in any state but COMPLETED."""
         return self.state is not JobState.COMPLETED and self.finished
+
+    @property
+    def was_cancelled_for_dependency(self) -> bool:
+        return self.state is JobState.CANCELLED and self.reason == PendingReason.DEPENDENCY_NEVER_SATISFIED
 
     @property
     def shown_state(self) -> str:

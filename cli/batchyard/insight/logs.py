@@ -16,7 +16,7 @@ from batchyard.client.rpc_client import HistoryClient, RpcClient
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.values import format_job_ref
 from batchyard.client.views.escaping import printable
-from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended
+from batchyard.client.watch import JobKey, JobWatch, format_job_key, has_ended, has_failed
 from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.filenames import appends_output
 from batchyard.sched.model.job import Job, JobKind, JobRef, JobState
@@ -109,7 +109,7 @@ class _JobLogs:
         return self._exit_status()
 
     def _is_selected(self, job: Job) -> bool:
-        return not self._only_failed or (has_ended(job) and job.failed)
+        return not self._only_failed or has_failed(job)
 
     def _check_jobs(self, keys: list[JobKey]) -> None:
         """Copies the new output of jobs that have changed or are running."""
