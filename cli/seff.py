@@ -9,7 +9,7 @@ from batchyard.cli.common.console import Console, write_lines
 from batchyard.client.errors import Failure
 from batchyard.client.insight.history import latest_runs
 from batchyard.client.insight.job_arguments import resolve_jobs
-from batchyard.client.insight.resource_use import GpuUse, ResourceUse, measure, with_running_steps
+from batchyard.client.insight.resource_use import MeasuredGpu, ResourceUse, measure, with_running_steps
 from batchyard.client.options import UsageError, help_options
 from batchyard.client.rpc_client import HistoryClient, RpcClient
 from batchyard.client.values import format_job_ref
@@ -121,7 +121,7 @@ def _gpu_lines(use: ResourceUse) -> Iterator[str]:
         yield f"GPU {gpu.gpu} of {gpu.node}: {', '.join(_gpu_figures(gpu, use.elapsed))}"
 
 
-def _gpu_figures(gpu: GpuUse, elapsed: float) -> Iterator[str]:
+def _gpu_figures(gpu: MeasuredGpu, elapsed: float) -> Iterator[str]:
     if gpu.busy_seconds is not None:
         yield f"{_percent(min(gpu.busy_seconds, elapsed), elapsed)} busy"
     if gpu.memory_peak is not None:

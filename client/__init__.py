@@ -4,7 +4,7 @@ The names in `__all__` are public. The modules are not:
 
     api, api_records                the Python API: Cluster and its records
     api_submit, api_rerun           its submissions and its reruns
-    rerun                           runs finished jobs again, and revives their dependents
+    rerun, rerun_dependents         runs finished jobs again, and revives their dependents
     pytest_plugin                   the fixtures that start a cluster for a test
     process_context                 what a submission takes from this process
     insight/                        what became of a job: `why`, its failures, its use and its logs

@@ -21,7 +21,7 @@ from batchyard.client.options import OptionValues
 from batchyard.client.rerun_dependents import BlockedJob, by_submission, find_dependents
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.submit.context import SubmitContext
-from batchyard.client.submit.resubmission import NO_CHANGES, Changes, Resubmission, read_changes, resubmit
+from batchyard.client.submit.resubmission import NO_CHANGES, RerunOptions, Resubmission, read_changes, resubmit
 from batchyard.client.submit.script import normalize_script
 from batchyard.client.values import format_job_ref
 from batchyard.client.views.job_selection import JobSelection, exact_ref
@@ -136,7 +136,7 @@ def _read_history(client: RpcClient, refs: Sequence[JobRef]) -> dict[int, list[J
 # With what
 
 
-def _group(client: RpcClient, jobs: list[Job], changes: Changes, context: SubmitContext) -> list[_Group]:
+def _group(client: RpcClient, jobs: list[Job], changes: RerunOptions, context: SubmitContext) -> list[_Group]:
     """Tasks that had failed go last. Until then their array counts as failed, so no dependent starts too early."""
     alike: dict[_GroupKey, list[Job]] = {}
     for job in sorted(jobs, key=lambda job: job.failed):

@@ -166,8 +166,8 @@ class _Parents:
     def _judge(self, dependencies: Dependencies, own_task: _TaskId) -> _Verdict:
         verdicts = [self._judge_item(item, own_task) for item in dependencies.items]
         blockers = [verdict.blocker for verdict in verdicts if verdict.blocker]
-        has_way_round = dependencies.any and len(blockers) < len(verdicts)
-        blocker = blockers[0] if blockers and not has_way_round else None
+        has_unblocked_alternative = dependencies.any and len(blockers) < len(verdicts)
+        blocker = blockers[0] if blockers and not has_unblocked_alternative else None
         return _Verdict(any(verdict.names_rerun for verdict in verdicts), blocker)
 
     def _judge_item(self, item: Dependency, own_task: _TaskId) -> _Verdict:
@@ -187,7 +187,9 @@ class _Parents:
             names_rerun = task in parent.rerun
             has_failed = task in parent.failed
             has_completed = task in parent.completed
-        is_blocked = {"afterok": has_failed, "aftercorr": has_failed, "afternotok": has_completed}.get(item.kind)
+        needs_success = item.kind in ("afterok", "aftercorr")
+        needs_failure = item.kind == "afternotok"
+        is_blocked = (needs_success and has_failed) or (needs_failure and has_completed)
         return _Verdict(names_rerun, reference if is_blocked else None)
 
 

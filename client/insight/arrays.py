@@ -4,12 +4,12 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from batchyard.client.insight.failures import Group, group_failures, step_out_of_memory
+from batchyard.client.insight.failures import GroupedFailures, group_failures, step_out_of_memory
 from batchyard.client.insight.job_facts import notification_lines, snapshot_lines
 from batchyard.client.insight.repair import rerun_lines
 from batchyard.client.insight.report import LOG, FailureGroup, Report
 from batchyard.client.insight.resource_use import measure
-from batchyard.client.insight.suspects import Suspect, find_suspects, nodes_to_exclude
+from batchyard.client.insight.suspects import SuspectHardware, find_suspects, nodes_to_exclude
 from batchyard.client.insight.use_lines import array_use_lines
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.values import format_job_ref
@@ -51,7 +51,9 @@ def _count_states(jobs: list[Job]) -> str:
     return ", ".join(f"{count} {state}" for state, count in counts.most_common())
 
 
-def _failure_lines(array_id: int, groups: Sequence[Group], suspects: Sequence[Suspect]) -> Iterator[Line]:
+def _failure_lines(
+    array_id: int, groups: Sequence[GroupedFailures], suspects: Sequence[SuspectHardware]
+) -> Iterator[Line]:
     suspect_lines = {suspect.group: Line("suspect", _describe_suspect(suspect)) for suspect in suspects}
     for index, group in enumerate(groups[:_MAX_GROUPS]):
         yield from _group_lines(f"cause {index + 1}", array_id, group)
@@ -63,7 +65,7 @@ def _failure_lines(array_id: int, groups: Sequence[Group], suspects: Sequence[Su
     yield from suspect_lines.values()
 
 
-def _group_lines(label: str, array_id: int, group: Group) -> Iterator[Line]:
+def _group_lines(label: str, array_id: int, group: GroupedFailures) -> Iterator[Line]:
     summary = group.summary
     yield Line(label, f"{count_tasks(len(summary.tasks))}: {summary.cause}")
     where = f" on {format_hosts(summary.nodes)}" if summary.nodes else ""
@@ -82,7 +84,7 @@ def _describe_end(summary: FailureGroup) -> str:
     return f"FAILED with exit code {summary.exit.code}"
 
 
-def _describe_suspect(suspect: Suspect) -> str:
+def _describe_suspect(suspect: SuspectHardware) -> str:
     failed = "failed" if suspect.group is None else "failed in this way"
     return (
         f"{suspect.place}: {suspect.failures} of the {suspect.tasks} tasks that ran there {failed}, "

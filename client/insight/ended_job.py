@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from batchyard.client.insight import failures
 from batchyard.client.insight.end_causes import job_end_cause, step_end_cause
 from batchyard.client.insight.job_facts import history_lines, retry_lines, snapshot_lines
-from batchyard.client.insight.job_logs import LogEnd, read_end_of, read_log_end
+from batchyard.client.insight.job_logs import LogTail, read_end_of, read_log_end
 from batchyard.client.insight.output_files import output_paths
 from batchyard.client.insight.repair import rerun_lines
 from batchyard.client.insight.report import STDERR, Report
@@ -70,12 +70,12 @@ def _run_time_lines(record: Job | Step, seconds: float) -> Iterator[Line]:
         yield Line("ran", f"for {format_elapsed(seconds)} on {format_hosts(record.nodes)}, until", record.end_time)
 
 
-def _error_lines(log: LogEnd | None) -> Iterator[Line]:
+def _error_lines(log: LogTail | None) -> Iterator[Line]:
     if log and log.error:
         yield Line("error", log.error.text)
 
 
-def _log_lines(job: Job, log: LogEnd | None) -> Iterator[Line]:
+def _log_lines(job: Job, log: LogTail | None) -> Iterator[Line]:
     """Quotes the end of the log, or the lines up to its error if that is further back."""
     if not log:
         is_batch = job.spec.kind is JobKind.BATCH

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from batchyard.client.insight.end_causes import job_end_cause, step_end_cause
 from batchyard.client.insight.folding import fold
-from batchyard.client.insight.job_logs import LogEnd, read_log_end
+from batchyard.client.insight.job_logs import LogTail, read_log_end
 from batchyard.client.insight.log_errors import first_sentences, last_words
 from batchyard.client.insight.output_files import is_shared_by_tasks
 from batchyard.client.insight.report import FailureGroup
@@ -26,7 +26,7 @@ _MAX_LAST_WORDS = 4  # different ones, for them to count as causes
 _MAX_CAUSE_LENGTH = 240
 
 
-class Failure(NamedTuple):
+class FailedRun(NamedTuple):
     """What is known of one failed job."""
 
     run: JobWithSteps
@@ -37,9 +37,9 @@ class Failure(NamedTuple):
     log_problem: str = ""
 
 
-class Group(NamedTuple):
+class GroupedFailures(NamedTuple):
     summary: FailureGroup
-    failures: list[Failure]  # in the order of the tasks
+    failures: list[FailedRun]  # in the order of the tasks
 
 
 class _GroupKey(NamedTuple):
@@ -53,15 +53,15 @@ def step_out_of_memory(run: JobWithSteps) -> Step | None:
     return next((step for step in run.steps if step.state is JobState.OUT_OF_MEMORY), None)
 
 
-def group_failures(runs: Iterable[JobWithSteps], read_logs: bool) -> list[Group]:
+def group_failures(runs: Iterable[JobWithSteps], read_logs: bool) -> list[GroupedFailures]:
     """The largest group comes first, and the cancelled tasks last."""
     failed = [run for run in runs if has_failed(run.job)]
     return group([diagnose(run, read_log_end(run) if read_logs and run.job.start_time else None) for run in failed])
 
 
-def diagnose(run: JobWithSteps, log: LogEnd | None) -> Failure:
+def diagnose(run: JobWithSteps, log: LogTail | None) -> FailedRun:
     job = run.job
-    failure = Failure(run, job_end_cause(job), log=log.path if log else b"")
+    failure = FailedRun(run, job_end_cause(job), log=log.path if log else b"")
     if job.state is not JobState.FAILED or job.failure:
         return failure
     if step := step_out_of_memory(run):
@@ -75,10 +75,10 @@ def diagnose(run: JobWithSteps, log: LogEnd | None) -> Failure:
     return failure._replace(last_words=last_words(log.lines), log_problem=log.problem)
 
 
-def group(failures: Sequence[Failure]) -> list[Group]:
+def group(failures: Sequence[FailedRun]) -> list[GroupedFailures]:
     errors = fold(failure.error for failure in failures)
     causes = fold(failure.cause for failure in failures if failure.run.job.failure)  # These name files and ids.
-    by_key: dict[_GroupKey, list[Failure]] = defaultdict(list)
+    by_key: dict[_GroupKey, list[FailedRun]] = defaultdict(list)
     for failure in failures:
         job = failure.run.job
         cause = errors[failure.error] or causes.get(failure.cause, failure.cause)
@@ -90,12 +90,12 @@ def group(failures: Sequence[Failure]) -> list[Group]:
     return sorted(groups, key=_most_telling_first)
 
 
-def _most_telling_first(group: Group) -> tuple[bool, int, tuple[int, ...]]:
+def _most_telling_first(group: GroupedFailures) -> tuple[bool, int, tuple[int, ...]]:
     summary = group.summary
     return summary.state is JobState.CANCELLED, -len(summary.tasks), summary.tasks
 
 
-def _by_last_words(key: _GroupKey, failures: list[Failure]) -> Iterable[tuple[str, list[Failure]]]:
+def _by_last_words(key: _GroupKey, failures: list[FailedRun]) -> Iterable[tuple[str, list[FailedRun]]]:
     folded = fold(failure.last_words for failure in failures)
     if len(set(folded.values())) > _MAX_LAST_WORDS:
         return [(key.cause, failures)]
@@ -106,7 +106,7 @@ def _by_last_words(key: _GroupKey, failures: list[Failure]) -> Iterable[tuple[st
     return by_cause.items()
 
 
-def _make_group(cause: str, failures: list[Failure]) -> Group:
+def _make_group(cause: str, failures: list[FailedRun]) -> GroupedFailures:
     jobs = [failure.run.job for failure in failures]
     summary = FailureGroup(
         cause=cause if len(cause) <= _MAX_CAUSE_LENGTH else f"{cause[:_MAX_CAUSE_LENGTH]}...",
@@ -116,4 +116,4 @@ def _make_group(cause: str, failures: list[Failure]) -> Group:
         nodes=tuple(sorted({node for job in jobs for node in job.nodes})),
         log=os.fsdecode(failures[0].log),
     )
-    return Group(summary, failures)
+    return GroupedFailures(summary, failures)

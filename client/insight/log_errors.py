@@ -3,7 +3,7 @@
 The last line is seldom the one. Launchers such as torchrun and srun add their own reports, the other ranks of a
 distributed program complain that their peer has gone, and libraries print warnings on their way out.
 
-Method: each line loses the prefixes that launchers add, and may then give one error of some Strength. The strongest
+Method: each line loses the prefixes that launchers add, and may then give one error of some strength. The strongest
 error wins, and among equals the last. An error counts only if little ordinary output follows it, since a program that
 went on has survived it. A weaker error must be nearer to the end.
 """
@@ -20,7 +20,7 @@ from batchyard.client.insight.end_causes import describe_signal
 from batchyard.client.insight.output_files import BINARY_DATA
 
 
-class Strength(IntEnum):
+class ErrorStrength(IntEnum):
     """How likely an error is to be the cause of the end."""
 
     MENTION = 1  # a line that has a word such as "error"
@@ -32,17 +32,17 @@ class Strength(IntEnum):
 
 class LogError(NamedTuple):
     text: str
-    strength: Strength
+    strength: ErrorStrength
     line: int = 0  # its index among the lines
 
 
 # How many ordinary lines may follow an error of each strength.
 _REACH = {
-    Strength.MENTION: 4,
-    Strength.CONSEQUENCE: 100,
-    Strength.COMMAND: 10,
-    Strength.CRASH: 30,
-    Strength.EXCEPTION: 100,
+    ErrorStrength.MENTION: 4,
+    ErrorStrength.CONSEQUENCE: 100,
+    ErrorStrength.COMMAND: 10,
+    ErrorStrength.CRASH: 30,
+    ErrorStrength.EXCEPTION: 100,
 }
 
 # What comes before a program's own text: srun's --label, a rank's tag, and the margin of an ExceptionGroup.
@@ -77,28 +77,28 @@ _CONSEQUENCE = re.compile(
 _PATTERNS = tuple(
     (re.compile(pattern), strength)
     for pattern, strength in (
-        (r"^ *what\(\): +(.+)", Strength.EXCEPTION),
-        (r"^Exception in thread \"[^\"]*\" (.+)", Strength.EXCEPTION),
-        (r"^(thread '.*panicked at .+|panic: .+|Error in .+ : .+|ERROR: LoadError: .+)", Strength.EXCEPTION),
-        (r"^(\S+: \S+:\d+: .*Assertion .* failed\.)", Strength.EXCEPTION),
-        (r"^(Fatal Python error: .+)", Strength.CRASH),
-        (r"(?:^|: line \d+: +\d+ )(Aborted)(?:$|  | \(core)", Strength.MENTION),
+        (r"^ *what\(\): +(.+)", ErrorStrength.EXCEPTION),
+        (r"^Exception in thread \"[^\"]*\" (.+)", ErrorStrength.EXCEPTION),
+        (r"^(thread '.*panicked at .+|panic: .+|Error in .+ : .+|ERROR: LoadError: .+)", ErrorStrength.EXCEPTION),
+        (r"^(\S+: \S+:\d+: .*Assertion .* failed\.)", ErrorStrength.EXCEPTION),
+        (r"^(Fatal Python error: .+)", ErrorStrength.CRASH),
+        (r"(?:^|: line \d+: +\d+ )(Aborted)(?:$|  | \(core)", ErrorStrength.MENTION),
         (
             r"(?:^|: line \d+: +\d+ )((?:Segmentation fault|Bus error|Illegal instruction|Floating point exception"
             r"|Killed))(?:$|  | \(core)",
-            Strength.CRASH,
+            ErrorStrength.CRASH,
         ),
-        (r"(CUDA error\b.+|CUDA out of memory.*)", Strength.COMMAND),
-        (r"(NCCL WARN .+)", Strength.CONSEQUENCE),
-        (r"^\S+: (?:line )?\d+: (.+: .+|[Ss]yntax error.+)", Strength.COMMAND),
-        (r"^((?:srun|slurmstepd|[\w./-]+): error: .+)", Strength.COMMAND),
+        (r"(CUDA error\b.+|CUDA out of memory.*)", ErrorStrength.COMMAND),
+        (r"(NCCL WARN .+)", ErrorStrength.CONSEQUENCE),
+        (r"^\S+: (?:line )?\d+: (.+: .+|[Ss]yntax error.+)", ErrorStrength.COMMAND),
+        (r"^((?:srun|slurmstepd|[\w./-]+): error: .+)", ErrorStrength.COMMAND),
         (
             r"^(\S+: .*(?:No such file or directory|Permission denied|No space left on device|Disk quota exceeded"
             r"|No module named .+))$",
-            Strength.COMMAND,
+            ErrorStrength.COMMAND,
         ),
-        (r"^(Could not (?:override|find|load|append) .+)", Strength.MENTION),  # Hydra, of its configuration
-        (r"(?i)^(.*\b(?:\w*error|\w*exception|fatal|critical)(?::|\]| -).*)", Strength.MENTION),
+        (r"^(Could not (?:override|find|load|append) .+)", ErrorStrength.MENTION),  # Hydra, of its configuration
+        (r"(?i)^(.*\b(?:\w*error|\w*exception|fatal|critical)(?::|\]| -).*)", ErrorStrength.MENTION),
     )
 )
 # Every pattern needs one of these words, in small letters. Looking for them first spares most lines the patterns.
@@ -189,8 +189,8 @@ def _errors(log: Sequence[str]) -> Iterator[LogError]:
             error = line.error
         if not error:
             continue
-        is_consequence = error.strength > Strength.CONSEQUENCE and _CONSEQUENCE.search(error.text)
-        strength = Strength.CONSEQUENCE if is_consequence else error.strength
+        is_consequence = error.strength > ErrorStrength.CONSEQUENCE and _CONSEQUENCE.search(error.text)
+        strength = ErrorStrength.CONSEQUENCE if is_consequence else error.strength
         if ordinary_after <= _REACH[strength]:
             yield LogError(error.text, strength, len(log) - len(lines) + position)
 
@@ -223,13 +223,13 @@ def _python_error(line: _Line, next_lines: list[_Line], traceback: _Traceback) -
         return None
     if cause and cause.partition(": ")[2] not in text:
         text = f"{first_sentences(text)}, from {cause}"
-    return LogError(text, Strength.EXCEPTION)
+    return LogError(text, ErrorStrength.EXCEPTION)
 
 
 def _other_error(text: str, is_noise: bool) -> LogError | None:
     if killed := _TORCHRUN_SIGNAL.search(text):
         signal = int(killed["signal"])
-        strength = Strength.MENTION if signal in _SIGNALS_AFTER_AN_ERROR else Strength.CRASH
+        strength = ErrorStrength.MENTION if signal in _SIGNALS_AFTER_AN_ERROR else ErrorStrength.CRASH
         return LogError(f"a worker of torchrun was killed by {describe_signal(signal)}", strength)
     if is_noise and "what():" not in text:  # C++ indents that line.
         return None

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
-from batchyard.client.insight.failures import Group, step_out_of_memory
+from batchyard.client.insight.failures import GroupedFailures, step_out_of_memory
 from batchyard.client.insight.report import PASTE
 from batchyard.client.insight.resource_use import measure, memory_option, memory_to_ask_for
 from batchyard.client.rpc_client import RpcClient
@@ -19,7 +19,9 @@ from batchyard.sched.model.replies import NodesReply, Refused
 _GROWTH = 2  # of the memory or the time that was not enough
 
 
-def rerun_lines(rpc: RpcClient, ref: JobRef, groups: Sequence[Group], bad_nodes: Iterable[str] = ()) -> Iterator[Line]:
+def rerun_lines(
+    rpc: RpcClient, ref: JobRef, groups: Sequence[GroupedFailures], bad_nodes: Iterable[str] = ()
+) -> Iterator[Line]:
     """There are none for what someone cancelled, or for a job of srun or salloc, which has no script to run again."""
     runs = [failure.run for group in groups for failure in group.failures if _is_worth_a_rerun(failure.run.job)]
     if not runs:

@@ -28,7 +28,7 @@ _MIN_MEMORY = 128  # MiB, that is ever advised
 _SAMPLE_TIMEOUT = 3  # seconds for which the nodes of a running job are waited for
 
 
-class GpuUse(NamedTuple):
+class MeasuredGpu(NamedTuple):
     node: str
     gpu: int  # its index
     share: float  # of the GPU, that the job held
@@ -50,7 +50,7 @@ class ResourceUse(NamedTuple):
     total_memory_peak: float
     gpu_count: float
     gpu_seconds: float | None  # of one busy GPU; None if it was not measured
-    gpus: tuple[GpuUse, ...]  # those that were measured one by one
+    gpus: tuple[MeasuredGpu, ...]  # those that were measured one by one
 
 
 def with_running_steps(rpc: RpcClient, run: JobWithSteps) -> JobWithSteps | None:
@@ -118,7 +118,7 @@ def peak_of_overlapping(peaks: Iterable[tuple[Step, int]]) -> int:
     return peak
 
 
-def _measure_gpus(run: JobWithSteps) -> Iterator[GpuUse]:
+def _measure_gpus(run: JobWithSteps) -> Iterator[MeasuredGpu]:
     for allocation in run.job.placement:
         for gres in allocation.gres:
             for index, share in _gpu_shares(gres).items():
@@ -135,13 +135,13 @@ def _gpu_shares(gres: GresAllocation) -> dict[int, float]:
     return dict.fromkeys(gres.indexes, 1.0) | fractions
 
 
-def _measure_gpu(steps: list[Step], node: str, index: int, share: float) -> GpuUse:
+def _measure_gpu(steps: list[Step], node: str, index: int, share: float) -> MeasuredGpu:
     """Of a whole GPU, a step has measured all the memory in use. Of a share, each has measured its own."""
     memory_key = gpu_usage_key(node, index, GpuQuantity.MEMORY)
     peaks = [(step, step.usage[memory_key].total) for step in steps if memory_key in step.usage]
     peak = peak_of_overlapping(peaks) if share < 1 else max(_values(steps, memory_key), default=0)
     sizes = _values(steps, gpu_usage_key(node, index, GpuQuantity.SIZE))
-    return GpuUse(
+    return MeasuredGpu(
         node=node,
         gpu=index,
         share=share,

@@ -10,7 +10,7 @@ from itertools import chain
 from math import exp, lgamma
 from typing import NamedTuple
 
-from batchyard.client.insight.failures import Group
+from batchyard.client.insight.failures import GroupedFailures
 from batchyard.client.watch import has_ended
 from batchyard.sched.model.job import Job, JobState
 
@@ -20,7 +20,7 @@ _MAX_CHANCE = 0.005
 _MAX_CHANCE_IF_ALL_FAILED = 0.06  # for a place on which no task did anything else
 
 
-class Place(NamedTuple):
+class NodeOrGpu(NamedTuple):
     node: str
     gpu: int | None = None  # its index; None stands for the whole node
 
@@ -28,8 +28,8 @@ class Place(NamedTuple):
         return self.node if self.gpu is None else f"GPU {self.gpu} of {self.node}"
 
 
-class Suspect(NamedTuple):
-    place: Place
+class SuspectHardware(NamedTuple):
+    place: NodeOrGpu
     group: int | None  # the index of the group that it accounts for; None is all the failures together
     failures: int  # of those, that ran there
     failures_elsewhere: int
@@ -37,7 +37,7 @@ class Suspect(NamedTuple):
     tasks_elsewhere: int
 
 
-def find_suspects(jobs: Sequence[Job], groups: Sequence[Group]) -> list[Suspect]:
+def find_suspects(jobs: Sequence[Job], groups: Sequence[GroupedFailures]) -> list[SuspectHardware]:
     """At most one for each group. If no group has one, a place may still fail its tasks in many different ways."""
     placements = _Placements(jobs)
     failed = [[failure.run.job for failure in group.failures] for group in groups]
@@ -47,7 +47,7 @@ def find_suspects(jobs: Sequence[Job], groups: Sequence[Group]) -> list[Suspect]
     return [suspect for suspect in suspects if suspect]
 
 
-def nodes_to_exclude(jobs: Sequence[Job], suspects: Iterable[Suspect]) -> set[str]:
+def nodes_to_exclude(jobs: Sequence[Job], suspects: Iterable[SuspectHardware]) -> set[str]:
     """None if the array has run nowhere else, since it may have nowhere else to run."""
     nodes = {suspect.place.node for suspect in suspects}
     has_other_nodes = any(node not in nodes for job in jobs for node in job.nodes)
@@ -62,7 +62,7 @@ class _Placements:
         self._task_count = len(ended)
         self._tasks_on = _count_by_place(ended)
 
-    def find_suspect(self, group: int | None, jobs: Iterable[Job]) -> Suspect | None:
+    def find_suspect(self, group: int | None, jobs: Iterable[Job]) -> SuspectHardware | None:
         """Of a node and its GPU that explain as much, the node is named."""
         failed = list(filter(_has_run_its_course, jobs))
         chances = {}
@@ -72,7 +72,9 @@ class _Placements:
             tasks = self._tasks_on[place]
             chance = _chance_of_at_least(failures, len(failed), tasks, self._task_count)
             if chance <= (_MAX_CHANCE_IF_ALL_FAILED if failures == tasks else _MAX_CHANCE):
-                suspect = Suspect(place, group, failures, len(failed) - failures, tasks, self._task_count - tasks)
+                suspect = SuspectHardware(
+                    place, group, failures, len(failed) - failures, tasks, self._task_count - tasks
+                )
                 chances[suspect] = chance
         return min(chances, key=chances.__getitem__, default=None)
 
@@ -82,17 +84,17 @@ def _has_run_its_course(job: Job) -> bool:
     return bool(job.start_time) and has_ended(job) and job.state is not JobState.CANCELLED
 
 
-def _count_by_place(jobs: Iterable[Job]) -> Counter[Place]:
+def _count_by_place(jobs: Iterable[Job]) -> Counter[NodeOrGpu]:
     return Counter(place for job in jobs for place in _places(job))
 
 
-def _places(job: Job) -> Iterator[Place]:
+def _places(job: Job) -> Iterator[NodeOrGpu]:
     """A node comes before its GPUs."""
     for allocation in job.placement:
-        yield Place(allocation.node)
+        yield NodeOrGpu(allocation.node)
         for gres in allocation.gres:
             if gres.gpus:
-                yield from (Place(allocation.node, index) for index in gres.indexes)
+                yield from (NodeOrGpu(allocation.node, index) for index in gres.indexes)
 
 
 def _chance_of_at_least(hits: int, failures: int, tasks_there: int, tasks: int) -> float:

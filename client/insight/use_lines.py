@@ -6,7 +6,7 @@ Asking for less is advised only where it saves much, and never from a run that w
 from collections.abc import Iterator, Sequence
 from math import ceil
 
-from batchyard.client.insight.resource_use import GpuUse, ResourceUse, memory_option, memory_to_ask_for
+from batchyard.client.insight.resource_use import MeasuredGpu, ResourceUse, memory_option, memory_to_ask_for
 from batchyard.conf.values.sizes import format_memory
 from batchyard.conf.values.times import format_elapsed
 from batchyard.sched.model.explanations import Line
@@ -124,7 +124,7 @@ def _describe_gpus(use: ResourceUse) -> Iterator[str]:
         yield f"{len(idle)} of {len(use.gpus)} stood idle{advice}"
 
 
-def describe_gpu(gpu: GpuUse, elapsed: float) -> str:
+def describe_gpu(gpu: MeasuredGpu, elapsed: float) -> str:
     parts = []
     if gpu.busy_seconds is not None:
         text = f"{min(1, gpu.busy_seconds / elapsed):.0%} busy"
@@ -134,7 +134,7 @@ def describe_gpu(gpu: GpuUse, elapsed: float) -> str:
     return ", ".join(parts)
 
 
-def _is_idle(gpu: GpuUse, elapsed: float) -> bool:
+def _is_idle(gpu: MeasuredGpu, elapsed: float) -> bool:
     """A GPU that holds a model or data is in use, however seldom it computes."""
     holds_data = (gpu.memory_peak or 0) > 1024
     return gpu.busy_seconds is not None and 100 * gpu.busy_seconds < IDLE_BELOW * gpu.share * elapsed and not holds_data

@@ -47,7 +47,7 @@ _GRES_FIELDS = ("gres_per_job", "gres_per_node", "gres_per_socket", "gres_per_ta
 _decode_program = decoder(BatchProgram)
 
 
-class Changes(NamedTuple):
+class RerunOptions(NamedTuple):
     """The options of a rerun."""
 
     values: OptionValues = {}
@@ -55,7 +55,7 @@ class Changes(NamedTuple):
     snapshot_taker: snapshot.SnapshotTaker | None = None  # under --snapshot
 
 
-NO_CHANGES = Changes()
+NO_CHANGES = RerunOptions()
 
 
 class Resubmission(NamedTuple):
@@ -67,7 +67,7 @@ class Resubmission(NamedTuple):
     has_lost_its_urls: bool  # those of its --notify were deleted with its environment
 
 
-def read_changes(values: OptionValues, context: SubmitContext) -> Changes:
+def read_changes(values: OptionValues, context: SubmitContext) -> RerunOptions:
     for name, reason in _REFUSED_OPTIONS.items():
         if name in values:
             raise Failure(f"a rerun does not take --{name}: {reason}")
@@ -75,10 +75,10 @@ def read_changes(values: OptionValues, context: SubmitContext) -> Changes:
     fields = merge_fields(from_script={}, from_environment={}, given=values)
     if fields.get("export", "").upper() in ("NONE", "NIL"):
         raise Failure("a rerun's --export can only add variables to those that the job had")
-    return Changes(values, fields, snapshot.SnapshotTaker(context) if "snapshot" in values else None)
+    return RerunOptions(values, fields, snapshot.SnapshotTaker(context) if "snapshot" in values else None)
 
 
-def resubmit(old: JobSpec, stored: StoredSubmission, changes: Changes, context: SubmitContext) -> Resubmission:
+def resubmit(old: JobSpec, stored: StoredSubmission, changes: RerunOptions, context: SubmitContext) -> Resubmission:
     """Raises Failure with a text that goes on from the job's id."""
     if stored.program is None or stored.script is None:
         raise Failure("its script is no longer stored, since an earlier batchyard took the job")
@@ -115,7 +115,7 @@ def _script_path(command: bytes) -> bytes:
 # The spec
 
 
-def _changed_spec(old: JobSpec, changes: Changes, context: SubmitContext) -> JobSpec:
+def _changed_spec(old: JobSpec, changes: RerunOptions, context: SubmitContext) -> JobSpec:
     """What an administrator had granted the job is not carried over, just as a copy of it would not have that."""
     old = replace(old, hold=False, priority=None, site_factor=0, nice=max(0, old.nice), submit_host=context.host)
     if not changes.fields:
@@ -166,7 +166,7 @@ def _without_gpus(fields: RecordFields) -> RecordFields:
 # The payload
 
 
-def _changed_program(program: BatchProgram, changes: Changes) -> BatchProgram:
+def _changed_program(program: BatchProgram, changes: RerunOptions) -> BatchProgram:
     if "propagate" in changes.fields:
         program = replace(program, propagate=changes.fields["propagate"])
     if "get-user-env" in changes.values:
@@ -176,7 +176,7 @@ def _changed_program(program: BatchProgram, changes: Changes) -> BatchProgram:
     return program
 
 
-def _changed_rule(rule: ExportRule, changes: Changes) -> ExportRule:
+def _changed_rule(rule: ExportRule, changes: RerunOptions) -> ExportRule:
     """The items of a new --export follow those of the old, and so win."""
     fields = changes.fields
     if "export" in fields:
@@ -189,7 +189,7 @@ def _changed_rule(rule: ExportRule, changes: Changes) -> ExportRule:
 
 
 def _environment(
-    program: BatchProgram, stored: StoredSubmission, changes: Changes, context: SubmitContext
+    program: BatchProgram, stored: StoredSubmission, changes: RerunOptions, context: SubmitContext
 ) -> Variables:
     callers = environment.without_job_variables(dict(context.environ))
     rule = program.export_rule
@@ -218,7 +218,7 @@ def _list_names(names: Sequence[str]) -> str:
     return f"the variable {first} and {len(others)} more" if others else f"the variable {first}"
 
 
-def _notify_targets(old: JobSpec, stored: StoredSubmission, changes: Changes, context: SubmitContext) -> bytes:
+def _notify_targets(old: JobSpec, stored: StoredSubmission, changes: RerunOptions, context: SubmitContext) -> bytes:
     urls = changes.values.get("notify")
     if urls is None and old.notify:
         if stored.notify:

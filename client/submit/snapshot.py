@@ -47,7 +47,7 @@ _PLACEHOLDER = re.compile(rb"(%\d*[AabJjNnrSstux])")
 _NUMBER_PLACEHOLDERS = (b"A", b"a", b"b", b"J", b"j", b"n", b"r", b"t")
 
 
-class RetakenJob(NamedTuple):
+class JobInNewSnapshot(NamedTuple):
     spec: JobSpec
     arguments: list[str]
     variables: Variables
@@ -82,7 +82,7 @@ class SnapshotTaker:
             adapt_variables=partial(_adapt_variables, copy=copy),
         )
 
-    def retake(self, spec: JobSpec, arguments: list[str], variables: Variables) -> RetakenJob:
+    def retake(self, spec: JobSpec, arguments: list[str], variables: Variables) -> JobInNewSnapshot:
         """Give a job that is to run again a snapshot of its work tree as that is now, in place of any that it had."""
         with _as_failure():
             work_dir = _real_live_path(spec.work_dir)
@@ -93,7 +93,7 @@ class SnapshotTaker:
                     raise
                 work_tree = self._work_tree_of(spec.snapshot.work_tree)  # which the job was submitted from
             copy = self._capture(spec, work_dir, work_tree)
-        return RetakenJob(
+        return JobInNewSnapshot(
             spec=replace(spec, snapshot=copy.snapshot),
             arguments=[_adapt_argument(argument, copy) for argument in arguments],
             variables=_adapt_variables(variables, copy),

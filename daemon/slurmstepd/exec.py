@@ -48,7 +48,7 @@ class TaskFds(NamedTuple):
     pmi: int | None = None  # keeps its number
 
 
-class ContainerEntry(NamedTuple):
+class ContainerToJoin(NamedTuple):
     """How a process enters a container that is running."""
 
     pid: int  # of the process whose namespaces and working directory it takes
@@ -74,7 +74,7 @@ class ExecSpec(Struct, frozen=True, kw_only=True, gc=False):
     prologs: Sequence[bytes]  # task prologs, which run in order and may change the environment
     script_interpreter: bytes | None  # if the program is a batch script: what to blame if it cannot be executed
     cgroups: Sequence[str] = ()  # the directories of those to join
-    container: ContainerEntry | None = None
+    container: ContainerToJoin | None = None
     prepare_work_dir: Callable[[], None] | None = None  # called in the child, as the user; a snapshot needs it
 
 
@@ -199,7 +199,7 @@ def _execute(spec: ExecSpec) -> NoReturn:
         raise OSError(error.errno, f"{what}: {error.strerror}") from None
 
 
-def _enter_container(container: ContainerEntry, variables: Variables) -> None:
+def _enter_container(container: ContainerToJoin, variables: Variables) -> None:
     try:
         linux.join_namespaces(container.pid)
     except OSError as error:

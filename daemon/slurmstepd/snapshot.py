@@ -30,7 +30,7 @@ _FIRST_REFRESH_WAIT = 1
 _LONGEST_REFRESH_WAIT = 30
 
 
-class SnapshotUse:
+class SnapshotRunner:
     def __init__(self, loop: EventLoop, local: LocalStep, snapshot: Snapshot, script: ExecSpec) -> None:
         """Raises OSError if the snapshot is gone."""
         self.is_leaving = False

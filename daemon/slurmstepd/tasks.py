@@ -27,7 +27,7 @@ from batchyard.sched.model.telemetry import GpuReadings
 from batchyard.sched.model.usage import Usage, merge_usage
 
 if TYPE_CHECKING:
-    from batchyard.daemon.slurmstepd.snapshot import SnapshotUse
+    from batchyard.daemon.slurmstepd.snapshot import SnapshotRunner
 
 _USER_EPILOG_TIMEOUT = 5  # seconds
 _KILL_INTERVAL = 0.02  # seconds between the rounds that kill what the tasks have left
@@ -57,7 +57,7 @@ class TaskGroup:
         self._process_usage = ProcessUsage(local.context.node)
         self._gpu_usage = GpuUsage(local)
         self._hook_output: OutputTail | None = None
-        self._snapshot: SnapshotUse | None = None
+        self._snapshot: SnapshotRunner | None = None
         # A task that cannot be executed writes the reason into this pipe.
         self._error_reader, self._error_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -139,9 +139,9 @@ class TaskGroup:
         snapshot = self._local.job.spec.snapshot
         if not (snapshot and self._local.is_batch):
             return spec
-        from batchyard.daemon.slurmstepd.snapshot import SnapshotUse  # slow to import, and few jobs have one
+        from batchyard.daemon.slurmstepd.snapshot import SnapshotRunner  # slow to import, and few jobs have one
 
-        self._snapshot = SnapshotUse(self._loop, self._local, snapshot, spec)
+        self._snapshot = SnapshotRunner(self._loop, self._local, snapshot, spec)
         return self._snapshot.script_spec()
 
     def _wait_for_children(self, ranks_by_exit: dict[Exit, list[int]]) -> bool:

@@ -32,7 +32,7 @@ _MAX_FAILED_PARENTS = 10
 _MAX_RECORDS_OF_ARRAY = 20  # of one parent array, that are looked at
 
 
-class DeadEnds(NamedTuple):
+class DependencyDeadEnds(NamedTuple):
     failed_parents: tuple[JobRef, ...]
     stuck_parent: Job | None  # a pending job that can never start, and so keeps this one from ever starting
 
@@ -44,7 +44,7 @@ class _Task(NamedTuple):
     task: int | None
 
 
-class DeadEndSearch:
+class DependencyDeadEndSearch:
     def __init__(self, cluster: ClusterState, caller: Identity) -> None:
         self._cluster = cluster
         self._caller = caller
@@ -54,7 +54,7 @@ class DeadEndSearch:
         self._dead_items_needed: dict[_Task, int] = {}  # for each job that was reached to be stuck
         self._dead_items: dict[_Task, dict[Dependency, _Task | None]] = defaultdict(dict)  # each with its stuck parent
 
-    def run(self, job: Job, task: int | None) -> DeadEnds:
+    def run(self, job: Job, task: int | None) -> DependencyDeadEnds:
         start = _Task(job.id, task)
         reached = [start]
         seen = {start}
@@ -68,7 +68,7 @@ class DeadEndSearch:
         stuck_parents = [parent for parent in self._dead_items[start].values() if parent]
         is_stuck = stuck_parents and self._has_dead_list(start)
         stuck_parent = self._cluster.jobs[stuck_parents[0].record] if is_stuck else None
-        return DeadEnds(tuple(self._failed_parents)[:_MAX_FAILED_PARENTS], stuck_parent)
+        return DependencyDeadEnds(tuple(self._failed_parents)[:_MAX_FAILED_PARENTS], stuck_parent)
 
     def _visit(self, dependent: _Task) -> list[_Task]:
         """Notes the job's dead items, and returns the pending jobs that its others wait for."""

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from batchyard.conf.values import ranges
 from batchyard.sched.explain import reasons
 from batchyard.sched.explain.context import ExplanationContext
-from batchyard.sched.explain.dead_ends import DeadEndSearch, first_task
+from batchyard.sched.explain.dead_ends import DependencyDeadEndSearch, first_task
 from batchyard.sched.explain.suggestions import SuggestionSearch, named_pending_tasks
 from batchyard.sched.lifecycle import arrays, eligibility
 from batchyard.sched.model.explanation_text import BECAUSE, BEHIND, NEVER_STARTS, START, format_job_id, job_title
@@ -37,7 +37,7 @@ def explain(cluster: ClusterState, caller: Identity, job: Job, rpc: Explain) -> 
         return Explanation(job)
     ref = rpc.job
     tasks = named_pending_tasks(job, ref)
-    dead_ends = DeadEndSearch(cluster, caller).run(job, first_task(tasks or job.tasks))
+    dead_ends = DependencyDeadEndSearch(cluster, caller).run(job, first_task(tasks or job.tasks))
     yield
 
     partitions = cluster.node_table.partitions

@@ -4,7 +4,7 @@ import os
 import sys
 from functools import partial
 
-from batchyard.cli.batchyard.top.dialogs import Choice
+from batchyard.cli.batchyard.top.dialogs import ActionChoice
 from batchyard.client.process_context import process_context
 from batchyard.client.rerun import rerun
 from batchyard.client.rpc_client import RpcClient
@@ -15,19 +15,21 @@ from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.replies import JobErrors, Refused
 
 
-def cancel_choices(client: RpcClient, job: Job) -> list[Choice]:
-    choices = [Choice("y", f"yes, cancel {_noun(job)}", partial(_cancel, client, exact_ref(job)))]
+def cancel_choices(client: RpcClient, job: Job) -> list[ActionChoice]:
+    choices = [ActionChoice("y", f"yes, cancel {_noun(job)}", partial(_cancel, client, exact_ref(job)))]
     if job.array_id:
         label = f"cancel all of the array {job.array_id}"
-        choices.append(Choice("a", label, partial(_cancel, client, JobRef(job.array_id))))
+        choices.append(ActionChoice("a", label, partial(_cancel, client, JobRef(job.array_id))))
     return choices
 
 
-def rerun_choices(client: RpcClient, job: Job) -> list[Choice]:
-    choices = [Choice("y", f"yes, rerun {_noun(job)}", partial(_rerun, client, exact_ref(job), failed_only=False))]
+def rerun_choices(client: RpcClient, job: Job) -> list[ActionChoice]:
+    choices = [
+        ActionChoice("y", f"yes, rerun {_noun(job)}", partial(_rerun, client, exact_ref(job), failed_only=False))
+    ]
     if job.array_id:
         label = f"rerun every failed task of the array {job.array_id}"
-        choices.append(Choice("f", label, partial(_rerun, client, JobRef(job.array_id), failed_only=True)))
+        choices.append(ActionChoice("f", label, partial(_rerun, client, JobRef(job.array_id), failed_only=True)))
     return choices
 
 

@@ -14,7 +14,7 @@ from textual.message import Message
 from textual.theme import Theme
 
 from batchyard.cli.batchyard.top import actions
-from batchyard.cli.batchyard.top.dialogs import Choice, Confirmation
+from batchyard.cli.batchyard.top.dialogs import ActionChoice, ConfirmationDialog
 from batchyard.cli.batchyard.top.feed import ClusterFeed
 from batchyard.cli.batchyard.top.job_screens import JobScreen, LogScreen, WhyScreen, describe_error
 from batchyard.cli.batchyard.top.main_screen import MainScreen
@@ -171,18 +171,18 @@ class TopApp(App[Exception]):
         else:
             self.push_screen(kind(self._feed.client, view))
 
-    def _ask(self, question: str, choices_for: Callable[[RpcClient, Job], list[Choice]]) -> None:
+    def _ask(self, question: str, choices_for: Callable[[RpcClient, Job], list[ActionChoice]]) -> None:
         """The question names the job, and the answer is about that one, wherever the selection goes meanwhile."""
 
-        def on_answer(choice: Choice | None) -> None:
+        def on_answer(choice: ActionChoice | None) -> None:
             if choice:
                 self.run_worker(self._carry_out(choice))
 
         if view := self._take_selected_job():
             choices = choices_for(self._feed.client, view.job)
-            self.push_screen(Confirmation(question, job_summary(view), choices), on_answer)
+            self.push_screen(ConfirmationDialog(question, job_summary(view), choices), on_answer)
 
-    async def _carry_out(self, choice: Choice) -> None:
+    async def _carry_out(self, choice: ActionChoice) -> None:
         try:
             lines = await asyncio.to_thread(choice.carry_out)
         except (Refused, Failure) as error:

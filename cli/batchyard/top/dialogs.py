@@ -15,18 +15,18 @@ from textual.widgets.option_list import Option
 from batchyard.cli.batchyard.insight.drawing import safe_text
 
 
-class Choice(NamedTuple):
+class ActionChoice(NamedTuple):
     key: str
     label: str
     carry_out: Callable[[], list[str]]  # it blocks, and returns lines that say what it did
 
 
-class Confirmation(ModalScreen[Choice | None]):
+class ConfirmationDialog(ModalScreen[ActionChoice | None]):
     """Only the key of a choice takes it, so a stray Enter does no harm."""
 
     BINDINGS = [Binding("n,escape,q", "dismiss(None)")]
 
-    def __init__(self, question: str, subject: Text, choices: Sequence[Choice]) -> None:
+    def __init__(self, question: str, subject: Text, choices: Sequence[ActionChoice]) -> None:
         super().__init__()
         self._question = question
         self._subject = subject

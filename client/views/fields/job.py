@@ -31,12 +31,16 @@ def _request_field(
 
 def container_location(view: JobView | StepView) -> bytes:
     """The bundle, as in Slurm, or else the image."""
-    return view.container.bundle or view.container.image if view.container else b""
+    if not view.container:
+        return b""
+    return view.container.bundle or view.container.image
 
 
 def _container_id(view: JobView | StepView) -> str:
     """From --container-id, or else from --container-name."""
-    return view.container.id or view.container.name if view.container else ""
+    if not view.container:
+        return ""
+    return view.container.id or view.container.name
 
 
 def _cpus_per_tres(request: ResourceRequest) -> str:

@@ -25,7 +25,7 @@ from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.containment.devices import MASKS
 from batchyard.daemon.slurmstepd.context import NodeContext, describe_error
-from batchyard.daemon.slurmstepd.exec import ContainerEntry, ExecSpec, TaskFds, spawn
+from batchyard.daemon.slurmstepd.exec import ContainerToJoin, ExecSpec, TaskFds, spawn
 from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
 from batchyard.daemon.slurmstepd.runtimes.host import HostRuntime
 from batchyard.daemon.slurmstepd.runtimes.shim_messages import ContainerReady, ShimRequest
@@ -90,7 +90,7 @@ class ContainerRuntime(HostRuntime):
             argv=[self._ready.script, *spec.argv[1:]] if self._local.is_batch else spec.argv,
             environment=variables,
             work_dir=spec.work_dir if spec.prologs else b"/",  # only the prologs run outside
-            container=ContainerEntry(self._ready.pid, self._container_variables(variables)),
+            container=ContainerToJoin(self._ready.pid, self._container_variables(variables)),
         )
 
     def stop(self) -> None:

@@ -20,7 +20,7 @@ from batchyard.daemon.slurmstepd.runtimes.engine import (
     environment_of,
 )
 from batchyard.daemon.slurmstepd.runtimes.shim_messages import ShimRequest
-from batchyard.daemon.slurmstepd.runtimes.storage import ROOTFS, NamedContainer, UserStorage
+from batchyard.daemon.slurmstepd.runtimes.storage import ROOTFS, ContainerStorage, NamedContainer
 from batchyard.sched.model import environment
 from batchyard.sched.model.container import REGISTRY_SCHEME, ContainerMount
 from batchyard.sched.model.environment import Variables
@@ -43,7 +43,7 @@ class ImageSource(NamedTuple):
 class ImageEngine(ContainerEngine, abc.ABC):
     name: ClassVar[str]
 
-    def __init__(self, request: ShimRequest, storage: UserStorage, commands: EngineCommands) -> None:
+    def __init__(self, request: ShimRequest, storage: ContainerStorage, commands: EngineCommands) -> None:
         self._request = request
         self._container = request.container
         self._storage = storage

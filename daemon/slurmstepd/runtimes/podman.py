@@ -24,7 +24,7 @@ from batchyard.daemon.slurmstepd.runtimes.engine import (
 )
 from batchyard.daemon.slurmstepd.runtimes.image_engine import ImageEngine, ImageSource, format_mount
 from batchyard.daemon.slurmstepd.runtimes.shim_messages import ShimRequest
-from batchyard.daemon.slurmstepd.runtimes.storage import NamedContainer, UserStorage, remove_tree
+from batchyard.daemon.slurmstepd.runtimes.storage import ContainerStorage, NamedContainer, remove_tree
 from batchyard.sched.model.container import PODMAN, ContainerMount
 
 # Locks in files go with the store. Podman's usual ones are shared with the user's own containers, and would leak.
@@ -60,7 +60,7 @@ _COPY_IMAGE = 'target=$1; shift; files=$("$@") && cp -a --reflink=auto "$files/.
 class Podman(ImageEngine):
     name = PODMAN
 
-    def __init__(self, request: ShimRequest, storage: UserStorage, commands: EngineCommands) -> None:
+    def __init__(self, request: ShimRequest, storage: ContainerStorage, commands: EngineCommands) -> None:
         super().__init__(request, storage, commands)
         self._image_config: dict[str, Any] = {}
         conf = self._scratch / "containers.conf"

@@ -30,7 +30,7 @@ from batchyard.daemon.slurmstepd.runtimes.engine import ContainerEngine, EngineC
 from batchyard.daemon.slurmstepd.runtimes.oci import OciRuntime
 from batchyard.daemon.slurmstepd.runtimes.podman import Podman
 from batchyard.daemon.slurmstepd.runtimes.shim_messages import ContainerReady, ShimRequest
-from batchyard.daemon.slurmstepd.runtimes.storage import UserStorage
+from batchyard.daemon.slurmstepd.runtimes.storage import ContainerStorage
 from batchyard.sched.model import environment
 from batchyard.sched.model.container import APPTAINER, ENGINES, PODMAN
 from batchyard.sched.model.environment import Variables
@@ -48,7 +48,7 @@ def _engine_environment(request: ShimRequest) -> Variables:
     return variables
 
 
-def _choose_engine(request: ShimRequest, storage: UserStorage, commands: EngineCommands) -> ContainerEngine:
+def _choose_engine(request: ShimRequest, storage: ContainerStorage, commands: EngineCommands) -> ContainerEngine:
     container = request.container
     if container.bundle and request.oci:
         return OciRuntime(request, request.oci, commands)
@@ -95,7 +95,7 @@ def main() -> None:
 
             request = enter_snapshot(request, request.snapshot)
         with contextlib.ExitStack() as stack:  # which unwinds from the last of these to the first
-            storage = stack.enter_context(UserStorage(Path(os.fsdecode(request.directory))))
+            storage = stack.enter_context(ContainerStorage(Path(os.fsdecode(request.directory))))
             stack.callback(_kill_descendants)
             engine = _choose_engine(request, storage, EngineCommands(_engine_environment(request), storage.scratch))
             stack.callback(engine.stop)

@@ -35,7 +35,7 @@ class NamedContainer(Record, frozen=True):
     work_dir: str = ""
 
 
-class UserStorage:
+class ContainerStorage:
     """A context manager, within which `scratch` exists."""
 
     def __init__(self, directory: Path) -> None:
@@ -45,7 +45,7 @@ class UserStorage:
         self._locks = directory / "locks"
         self._held = contextlib.ExitStack()
 
-    def __enter__(self) -> "UserStorage":
+    def __enter__(self) -> "ContainerStorage":
         for directory in (self._images, self._named, self._scratches, self._locks):
             directory.mkdir(exist_ok=True)
         with self._locked("storage"):
