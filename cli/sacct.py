@@ -16,15 +16,23 @@ from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.rpc_client import HistoryClient
-from batchyard.client.values import one_of, parse_groups, parse_list, parse_nodes, parse_users
+from batchyard.client.values import (
+    one_of,
+    parse_boolean,
+    parse_groups,
+    parse_job_refs,
+    parse_list,
+    parse_nodes,
+    parse_users,
+)
 from batchyard.client.views.accounting_row import AccountingRow, TimeWindow
 from batchyard.client.views.fields.accounting import SACCT_FIELDS
-from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_job_ids, parse_job_states
+from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_job_states
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.conf.values.sizes import parse_count
 from batchyard.conf.values.times import format_time, parse_duration, parse_time
 from batchyard.sched.model.calls import ListJobHistory, ReadPayload
-from batchyard.sched.model.job import Job
+from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.replies import JobsReply, PayloadReply, Refused
 
 _DEFAULT_FORMAT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
@@ -109,7 +117,7 @@ COMMAND = Command(
         Option("file", "f", "FILE", refused=_NO_COMPLETION_LOG),
         _list_option("flags", "F", "FLAGS", "only jobs that were started in any of these ways", _parse_flags),
         _list_option("group", "g", "GROUPS", "only jobs of these groups", parse_groups, "gid"),
-        _list_option("jobs", "j", "IDS", "only these jobs or steps, however old", parse_job_ids),
+        _list_option("jobs", "j", "IDS", "only these jobs or steps, however old", parse_job_refs),
         Option("long", "l", help="show what the steps used"),
         _list_option("name", "", "NAMES", "only jobs with these names"),
         Option("ncpus", "I", "MIN[-MAX]", "only jobs that had this many CPUs", _parse_count_range),
@@ -129,7 +137,14 @@ COMMAND = Command(
         Option("use-local-uid", no_effect="the recorded uids are this cluster's own"),
         _list_option("user", "u", "USERS", "only jobs of these users", _parse_users_or_all, "uid"),
         _list_option("wckeys", "W", "KEYS", "only jobs with these workload keys"),
-        Option("whole-hetjob", metavar="yes|no", implicit_value="yes", refused="there are no heterogeneous jobs"),
+        Option(
+            "whole-hetjob",
+            "",
+            "yes|no",
+            "with -j, show all components, or only those named",
+            parse_boolean,
+            implicit_value="yes",
+        ),
         *REPORT_OPTIONS,
         *query.query_options("SACCT"),
         *help_options("h"),
@@ -181,8 +196,12 @@ def main(argv: list[str], console: Console) -> int:
     context = CommandContext(values, HistoryClient())
     window = _time_window(values, context.now)
     console.info(f"Jobs in the time window from {format_time(window.since)} to {format_time(window.until)}", 1)
-    history = context.rpc.list_jobs(_history_query(context, window))
-    rows = _make_rows(context, window, history)
+    refs = values.get("jobs", ())
+    history = context.rpc.list_jobs(_history_query(context, window, refs))
+    if refs and any(job.het_id for job in history.jobs):
+        refs = _component_refs(refs, history.jobs, values.get("whole-hetjob"))
+        history = context.rpc.list_jobs(_history_query(context, window, refs))
+    rows = _make_rows(context, window, JobSelection(refs), history)
     if payload_options:
         _print_payloads(context, rows, payload_options)
     elif "json" in values:
@@ -226,12 +245,27 @@ def _time_window(values: OptionValues, now: float) -> TimeWindow:
     return TimeWindow(int(since), int(until))
 
 
-def _history_query(context: CommandContext, window: TimeWindow) -> ListJobHistory:
+def _component_refs(refs: tuple[JobRef, ...], jobs: list[Job], whole_hetjob: bool | None) -> tuple[JobRef, ...]:
+    """Replace each id of a heterogeneous job with those of the components to show. A leader's bare id means all."""
+    components = {job.id: job for job in jobs if job.het_id}
+    result = []
+    for ref in refs:
+        job = components.get(ref.record_id)
+        if not job or not ref.admits(job):
+            result.append(ref)
+        elif whole_hetjob or (whole_hetjob is None and ref.is_bare and job.id == job.het_id):
+            result += [JobRef(job.het_id, step=ref.step, het_offset=offset) for offset in range(job.het_size)]
+        else:
+            result.append(exact_ref(job, ref.step) if ref.is_bare else ref)
+    return tuple(result)
+
+
+def _history_query(context: CommandContext, window: TimeWindow, refs: tuple[JobRef, ...]) -> ListJobHistory:
     values = context.values
     all_users = "allusers" in values or values.get("jobs") or context.viewer.uid == 0
     default_uids = () if all_users else (context.viewer.uid,)
     return ListJobHistory(
-        jobs=tuple({ref.id for ref in values.get("jobs", ())}),
+        jobs=tuple({ref.record_id for ref in refs}),
         uids=values.get("user", default_uids),
         since=window.since,
         until=window.until + 1,  # to the end of its last second
@@ -262,10 +296,11 @@ def _passes_filters(view: JobView, values: OptionValues, window: TimeWindow) -> 
     return all(passes(view, values[option]) for option, passes in _FILTERS.items() if values.get(option))
 
 
-def _make_rows(context: CommandContext, window: TimeWindow, history: JobsReply) -> list[AccountingRow]:
+def _make_rows(
+    context: CommandContext, window: TimeWindow, selection: JobSelection, history: JobsReply
+) -> list[AccountingRow]:
     """The rows of the selected jobs by id, each followed by the rows of its steps."""
     values = context.values
-    selection = JobSelection(values.get("jobs", ()))
     truncate_to = window if "truncate" in values else None
     shows_whole_jobs = any(option in values for option in _WHOLE_JOB_OPTIONS)
     rows = []

@@ -14,16 +14,19 @@ from batchyard.cli.submission import AttachedJob, command_context, connect_for_s
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RpcClient
+from batchyard.client.submit.components import split_options, with_propagated_options
 from batchyard.client.submit.context import SubmitContext
-from batchyard.client.submit.job_environment import submission_variables
+from batchyard.client.submit.job_environment import het_option_variables, submission_variables
 from batchyard.client.submit.job_options import SALLOC, options_of, record_fields
 from batchyard.client.submit.job_spec import build_job_spec, check_operands
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.channel import host_id
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import installed_command
+from batchyard.conf.values import hostlist
 from batchyard.sched.model import calls, environment, memory_fraction
 from batchyard.sched.model.environment import Variables
+from batchyard.sched.model.het_environment import het_variables
 from batchyard.sched.model.job import Exit, JobKind, JobRef, JobState
 from batchyard.sched.model.replies import JobUpdate, Refused
 from batchyard.sched.model.validation import without_overridden
@@ -45,37 +48,38 @@ _WAKING_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1
 
 def main(argv: list[str], console: Console) -> int:
     context = command_context(argv, console)
-    given, operands = COMMAND.scan(argv, context)
+    command_lines = with_propagated_options(split_options(COMMAND, COMMAND.scan(argv, context), context))
+    given, operands = command_lines[-1]
     COMMAND.exit_if_help_requested(given)
     from_environment = COMMAND.from_environment(context.environ, context)
     values = from_environment | given
     console.verbosity = -1 if values.get("quiet") else values.get("verbose", 0)
-    COMMAND.check_support(values, console.warn)
     check_operands(operands, context)
 
-    explicit = record_fields(COMMAND, given)
-    fields = without_overridden(record_fields(COMMAND, from_environment), explicit) | explicit
-    if "no-shell" in values:
-        spec = build_job_spec(JobKind.DETACHED, fields, context, default_name="no-shell", command=operands)
-    else:
-        spec = build_job_spec(JobKind.ATTACHED, fields, context, default_name="interactive", command=operands)
+    kind = JobKind.DETACHED if "no-shell" in values else JobKind.ATTACHED
+    default_name = "no-shell" if "no-shell" in values else "interactive"
+    fields_by_component = [_fields(from_environment, line.values, console) for line in command_lines]
+    specs = [build_job_spec(kind, each, context, default_name, command=operands) for each in fields_by_component]
+    fields = fields_by_component[0]
 
     client = connect_for_submission(fields, console)
     loop = EventLoop()
-    job = AttachedJob(client, loop, console, spec)
+    job = AttachedJob(client, loop, console, specs)
     update = job.wait_until_running(fields.get("immediate"))
     console.info(f"Granted job allocation {job.id}")
+    for component in update.components:
+        console.info(f"Nodes {hostlist.compress(component.nodes)} are ready for job")
     if values.get("bell") and not values.get("no-bell") and os.isatty(1):
         os.write(1, b"\a")
-    if spec.kind is JobKind.DETACHED:
+    if kind is JobKind.DETACHED:
         return 0
 
     exit = Exit(1)
     try:
-        environ = _command_environment(fields, context, client, update)
+        environ = _command_environment(fields, context, client, update) | het_option_variables(fields_by_component)
         command = _command(operands, update, environ)
         with _terminal_restored():
-            child = _start_command(command, environ, spec.work_dir)
+            child = _start_command(command, environ, specs[0].work_dir)
             exit = _wait_for_command(child, job, loop, values, console)
     finally:
         console.info(f"Relinquishing job allocation {job.id}")
@@ -85,6 +89,12 @@ def main(argv: list[str], console: Console) -> int:
     return exit.code
 
 
+def _fields(from_environment: OptionValues, given: OptionValues, console: Console) -> RecordFields:
+    COMMAND.check_support(from_environment | given, console.warn)
+    explicit = record_fields(COMMAND, given)
+    return without_overridden(record_fields(COMMAND, from_environment), explicit) | explicit
+
+
 def _command_environment(
     fields: RecordFields, context: SubmitContext, client: RpcClient, update: JobUpdate
 ) -> Variables:
@@ -92,6 +102,7 @@ def _command_environment(
     environ |= submission_variables(fields, context)
     environ |= environment.job_variables(update.job, update.settings.cluster_name)
     environ |= environment.allocation_variables(update.job)
+    environ |= het_variables(update.het_components, update.settings.cluster_name)
     environ["BATCHYARD_CONF"] = os.path.abspath(client.conf)
     return _with_local_devices(environ, client, update)
 

@@ -6,6 +6,7 @@ from batchyard.cli.common.console import Console, write_lines
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient, Subscription
 from batchyard.client.submit.batch import SBATCH_OPTIONS, BatchJob, build_batch_job, build_payload, needs_snapshot
+from batchyard.client.submit.components import split_options
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.script import read_script
 from batchyard.client.transport.loop import EventLoop
@@ -27,13 +28,14 @@ def main(argv: list[str], console: Console) -> int:
     job = read_batch_job(argv, context, console)
     client = submission.connect_for_submission(job.fields, console)
     if "test-only" in job.values:
-        submission.show_expected_start(client, calls.WillRun(job.spec), console)
+        submission.show_expected_start(client, calls.WillRun(job.spec, later_components=job.later_specs), console)
         return 0
     if needs_snapshot(job):
         from batchyard.client.submit.snapshot import SnapshotTaker
 
         job = SnapshotTaker(context).freeze(job)
-    job_id = submission.submit_job(client, job.spec, console, build_payload(job, context, extra_variables={}))
+    payload = build_payload(job, context, extra_variables={})
+    job_id = submission.submit_job(client, [job.spec, *job.later_specs], console, payload)
     if "parsable" in job.values:
         write_lines([str(job_id)])
     elif not job.values.get("quiet"):
@@ -42,11 +44,12 @@ def main(argv: list[str], console: Console) -> int:
 
 
 def read_batch_job(argv: list[str], context: SubmitContext, console: Console) -> BatchJob:
-    command_line = COMMAND.scan(argv, context)
-    COMMAND.exit_if_help_requested(command_line.values)
-    if "quiet" in command_line.values:
+    command_lines = split_options(COMMAND, COMMAND.scan(argv, context), context)
+    given, operands = command_lines[-1]
+    COMMAND.exit_if_help_requested(given)
+    if "quiet" in given:
         console.verbosity = -1
-    return build_batch_job(command_line, context, read_text=None if command_line.operands else _read_standard_input)
+    return build_batch_job(command_lines, context, read_text=None if operands else _read_standard_input)
 
 
 def _read_standard_input() -> bytes:

@@ -3,15 +3,17 @@
 import sys
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.values import format_job_ref, parse_list, parse_nodes, parse_text, parse_users
+from batchyard.client.values import format_job_ref, parse_job_refs, parse_list, parse_nodes, parse_text, parse_users
 from batchyard.client.views.escaping import printable
-from batchyard.client.views.job_selection import LIVE_STATES, JobSelection, exact_ref, parse_job_ids, parse_job_states
+from batchyard.client.views.job_selection import LIVE_STATES, JobSelection, exact_ref, parse_job_states
 from batchyard.conf.values.signals import parse_signal
 from batchyard.sched.model.calls import JobFilter, KillJobs, ListJobs, SignalScope, UpdateJobs
 from batchyard.sched.model.feed import UNFINISHED_STATES
@@ -79,7 +81,7 @@ COMMAND = Command(
 def main(argv: list[str], console: Console) -> int:
     values, operands = COMMAND.parse(argv, console)
     try:
-        targets = tuple(ref for word in operands for ref in parse_job_ids(word))
+        targets = tuple(ref for word in operands for ref in parse_job_refs(word))
     except ValueError as error:
         raise Failure(str(error)) from None
     filters = [option for option in _FILTER_OPTIONS if option in values]
@@ -163,7 +165,7 @@ def _kill(context: CommandContext, targets: tuple[JobRef, ...]) -> JobErrors:
     """Records any --admin-comment, and then signals or cancels. If the comment is refused, nothing more is done."""
     values = context.values
     if "admin-comment" in values:
-        whole_jobs = tuple(JobRef(ref.id, ref.tasks) for ref in targets)
+        whole_jobs = tuple(replace(ref, step=None) for ref in targets)
         update = UpdateJobs(whole_jobs, ("admin_comment",), JobSpec(admin_comment=values["admin-comment"]))
         errors = context.rpc.call(update, JobErrors)
         if any(refusal.message not in _JOB_IS_GONE for _, refusal in errors.failures):

@@ -10,10 +10,10 @@ from batchyard.cli.common.layouts import ColumnLayout, parse_letter_format, pars
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.values import format_job_ref, parse_list, parse_users
+from batchyard.client.values import format_job_ref, parse_job_refs, parse_list, parse_users
 from batchyard.client.views.context import user_name
 from batchyard.client.views.field import NULL, Field, FieldTable, sort_rows
-from batchyard.client.views.job_selection import JobSelection, parse_job_ids
+from batchyard.client.views.job_selection import JobSelection
 from batchyard.conf.records import Settings
 from batchyard.sched.model.calls import JobFilter, ListJobs
 from batchyard.sched.model.fairshare import (
@@ -23,8 +23,8 @@ from batchyard.sched.model.fairshare import (
     PriorityFactorList,
     PriorityFactors,
 )
-from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.sluid import sluid
 from batchyard.sched.model.tres import Tres
 
 COMMAND = Command(
@@ -32,7 +32,7 @@ COMMAND = Command(
     "Usage: sprio [OPTIONS]",
     (
         Option("format", "o", "FORMAT", "the columns, each %[.][WIDTH]LETTER", variables=("SPRIO_FORMAT",)),
-        Option("jobs", "j", "IDS", "only these jobs", parse_job_ids, accumulates=True),
+        Option("jobs", "j", "IDS", "only these jobs", parse_job_refs, accumulates=True),
         Option("long", "l", help="show every factor"),
         Option("noheader", "h", help="print no heading"),
         Option("norm", "n", help="show the factors before their weights"),

@@ -12,10 +12,10 @@ from batchyard.cli.common.layouts import ColumnLayout, parse_sort_order
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.values import parse_list, parse_nodes, parse_users
+from batchyard.client.values import parse_job_refs, parse_list, parse_nodes, parse_users
 from batchyard.client.views.field import Field, SortField, sort_rows
 from batchyard.client.views.fields.job import JOB_FIELDS, PER_TASK_FIELDS, STEP_FIELDS
-from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_ids, parse_job_states
+from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_states
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.conf.location import short_hostname
 from batchyard.conf.values.times import parse_seconds
@@ -51,7 +51,7 @@ COMMAND = Command(
         Option("expand-patterns", help="fill in %j and the like in file names"),
         Option("Format", "O", "FIELDS", "the fields, each NAME[:[.][WIDTH][SUFFIX]]", variables=("SQUEUE_FORMAT2",)),
         Option("format", "o", "FORMAT", "the fields, each %[.][WIDTH]LETTER", variables=("SQUEUE_FORMAT",)),
-        Option("jobs", "j", "IDS", "only these jobs", parse_job_ids, implicit_value="", accumulates=True),
+        Option("jobs", "j", "IDS", "only these jobs", parse_job_refs, implicit_value="", accumulates=True),
         Option(
             "licenses",
             "L",
@@ -85,7 +85,7 @@ COMMAND = Command(
         ),
         Option("start", help="show when and where pending jobs are expected to start"),
         Option("states", "t", "STATES", "only these states, or all", parse_job_states, variables=("SQUEUE_STATES",)),
-        Option("steps", "s", "IDS", "list steps: all, or these", parse_job_ids, implicit_value="", accumulates=True),
+        Option("steps", "s", "IDS", "list steps: all, or these", parse_job_refs, implicit_value="", accumulates=True),
         Option(
             "user",
             "u",

@@ -7,10 +7,10 @@ from batchyard.cli.common.layouts import REPORT_OPTIONS, ReportLayout, helpforma
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, help_options
-from batchyard.client.values import format_job_ref
+from batchyard.client.values import format_job_ref, parse_job_refs
 from batchyard.client.views.accounting_row import AccountingRow
 from batchyard.client.views.fields.accounting import MEASURED_FIELDS, SSTAT_FIELDS
-from batchyard.client.views.job_selection import JobSelection, parse_job_ids
+from batchyard.client.views.job_selection import JobSelection
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.sched.model.calls import StatSteps
 from batchyard.sched.model.job import JobRef
@@ -32,7 +32,7 @@ COMMAND = Command(
     "Usage: sstat [OPTIONS] -j JOB[.STEP][,...]",
     (
         Option("allsteps", "a", help="show all of a job's steps, and not only the first"),
-        Option("jobs", "j", "IDS", "the jobs or steps", parse_job_ids, accumulates=True),
+        Option("jobs", "j", "IDS", "the jobs or steps", parse_job_refs, accumulates=True),
         Option("pidformat", "i", refused="the nodes do not report process ids"),
         *REPORT_OPTIONS,
         query.VERBOSE,

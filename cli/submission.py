@@ -54,10 +54,10 @@ def connect_for_submission(fields: RecordFields, console: Console) -> RpcClient:
     return client
 
 
-def submit_job(client: RpcClient, spec: JobSpec, console: Console, payload: tuple[bytes, ...] = ()) -> int:
-    """Return the new job's id."""
+def submit_job(client: RpcClient, specs: list[JobSpec], console: Console, payload: tuple[bytes, ...] = ()) -> int:
+    """Submit a job that has these components, and return its id."""
     try:
-        submitted = client.call(calls.SubmitJob(new_token(), spec), JobSubmitted, payload)
+        submitted = client.call(calls.SubmitJob(new_token(), specs[0], tuple(specs[1:])), JobSubmitted, payload)
     except Refused as refused:
         raise Failure(f"{_REFUSAL_PREFIXES[console.program]}: {refused.message}", refused.detail) from None
     if submitted.warning:
@@ -91,8 +91,8 @@ def immediate_exit_status() -> int:
 class AttachedJob:
     """A job that this process submits, waits for and releases. The controller cancels it if this process dies."""
 
-    def __init__(self, client: RpcClient, loop: EventLoop, console: Console, spec: JobSpec) -> None:
-        self.id = submit_job(client, spec, console)
+    def __init__(self, client: RpcClient, loop: EventLoop, console: Console, specs: list[JobSpec]) -> None:
+        self.id = submit_job(client, specs, console)
         self.on_revoke: Callable[[JobUpdate], object] | None = None  # called if the job ends before it is released
         self._client = client
         self._loop = loop
@@ -108,6 +108,9 @@ class AttachedJob:
         self._loop.run(until=lambda: self._update or self._failure)
         for number in TERMINATING_SIGNALS:
             self._loop.on_signal(number, self._on_terminating_signal)
+        # In Slurm a heterogeneous job always waits for backfill, so scripts expect the lines about that.
+        if self._update and self._update.job.het_id:
+            self._was_pending = True
         if self._was_pending:
             self._begin_waiting(immediate)
         self._loop.run(until=lambda: self._failure or self._is_ready())

@@ -85,7 +85,7 @@ def submit_batches(client: RpcClient, conf: str | None, batches: Iterable[Batch]
             ) from None
         jobs.append(job)
         shared_payload = tuple(distinct_blobs.setdefault(blob, blob) for blob in payload)
-        requests.append((SubmitJob(new_token(), job.spec), shared_payload))
+        requests.append((SubmitJob(new_token(), job.spec, job.later_specs), shared_payload))
 
     if not conf and not target_cluster.is_personal_cluster_running(client.conf):
         start_personal_cluster(client.conf, environ)
@@ -137,7 +137,7 @@ def _build_job(arguments: SbatchArguments, context: SubmitContext, snapshots: Sn
         context = context.without_warnings()
 
     script = arguments.script
-    job = build_batch_job(CommandLine(given, operands), context, read_text=None if script is None else lambda: script)
+    job = build_batch_job([CommandLine(given, operands)], context, read_text=None if script is None else lambda: script)
     if "test-only" in job.values:
         raise Failure("--test-only cannot be used from Python")
     if job.values.get("wait"):

@@ -6,12 +6,20 @@ import pwd
 import re
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.ranges import Ranges, format_ranges, parse_ranges
 from batchyard.sched.model.job import JobRef
-from batchyard.sched.model.step import SPECIAL_STEPS, step_label
+from batchyard.sched.model.sluid import SLUID_PATTERN, format_sluid, parse_sluid
+from batchyard.sched.model.step import SPECIAL_STEPS, component_step_id, step_label
 
-_JOB_REF = re.compile(r"(\d{1,10})(?:_(\d+|\*|\[[^]]+]))?(?:\.(\d{1,9}|batch))?", re.ASCII)
+_JOB_REF = re.compile(
+    rf"(?:(?P<sluid>{SLUID_PATTERN})|"
+    r"(?P<id>\d{1,10})(?:_(?P<tasks>\d+|\*|\[[^]]+])|\+(?P<het_offset>\d{1,3}))?)"
+    r"(?:\.(?:(?P<special_step>batch|interactive)|(?P<step>\d{1,9})(?:\+(?P<step_offset>\d{1,3}))?))?",
+    re.ASCII,
+)
 _SPECIAL_STEP_IDS = {label: step_id for step_id, label in SPECIAL_STEPS.items()}
 _MAX_INTEGER = 2**31 - 1
 _MAX_NODE_FILE_SIZE = 16 << 20
@@ -109,19 +117,26 @@ def _numeric_id(word: str, kind: str, look_up: Callable[[str], int]) -> int:
 
 
 def parse_job_ref(value: str) -> JobRef:
-    """Reads `7`, `7_3`, `7_*` or `7_[1-3]`, each with an optional `.0` or `.batch`."""
+    """Reads `7`, `7_3`, `7_*`, `7_[1-3]`, `7+1` or a SLUID, each with an optional `.0`, `.0+1` or `.batch`."""
     match = _JOB_REF.fullmatch(value.strip())
     if not match:
         raise ValueError(f"Invalid job id {value}")
-    job_id, task_text, step_text = match.groups()
+    if match["sluid"]:
+        return replace(parse_sluid(match["sluid"]), step=_step_id(match))
     tasks: Ranges = ()
-    if task_text not in (None, "*"):
-        without_throttle, _, _ = task_text.strip("[]").partition("%")  # squeue prints `7_[1-9%2]`
+    if match["tasks"] not in (None, "*"):
+        without_throttle, _, _ = match["tasks"].strip("[]").partition("%")  # squeue prints `7_[1-9%2]`
         tasks = parse_ranges(without_throttle)
-    step = None
-    if step_text is not None:
-        step = int(step_text) if step_text.isdecimal() else _SPECIAL_STEP_IDS[step_text]
-    return JobRef(int(job_id), tasks, step)
+    het_offset = int(match["het_offset"]) if match["het_offset"] else None
+    return JobRef(int(match["id"]), tasks, _step_id(match), het_offset)
+
+
+def _step_id(match: re.Match[str]) -> int | None:
+    if match["special_step"]:
+        return _SPECIAL_STEP_IDS[match["special_step"]]
+    if match["step_offset"]:
+        return component_step_id(int(match["step"]), int(match["step_offset"]))
+    return int(match["step"]) if match["step"] else None
 
 
 def parse_job_refs(value: str) -> tuple[JobRef, ...]:
@@ -130,7 +145,9 @@ def parse_job_refs(value: str) -> tuple[JobRef, ...]:
 
 
 def format_job_ref(ref: JobRef) -> str:
-    label = str(ref.id)
+    label = str(ref.id) if ref.run is None else format_sluid(ref.id, ref.run)
+    if ref.het_offset is not None:
+        label += f"+{ref.het_offset}"
     if tasks := format_ranges(ref.tasks):
         label += f"_{tasks}" if tasks.isdecimal() else f"_[{tasks}]"
     if ref.step is not None:

@@ -90,7 +90,7 @@ class Core:
             cluster.add_job(job)
             if job.holds_nodes:
                 cluster.allocations[job.id] = JobAllocation()
-            if job.spec.kind is JobKind.ATTACHED and not job.finished:
+            if job.spec.kind is JobKind.ATTACHED and not (job.finished or job.follows_leader):
                 cluster.waiters.attach_deadlines[job.id] = cluster.now + submission.REATTACH_TIMEOUT
             if job.array_id and job.start_time:
                 cluster.arrays[job.array_id].has_started = True

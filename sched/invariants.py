@@ -11,7 +11,7 @@ from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER, PowerState
 from batchyard.sched.model.reasons import NO_REASON
 from batchyard.sched.model.resources import Resources
-from batchyard.sched.model.step import HOOKS
+from batchyard.sched.model.step import HOOKS, step_number
 from batchyard.sched.policy.oversubscribe import jobs_per_cpu
 from batchyard.sched.policy.sched_classes import partition_rules
 from batchyard.sched.state.allocation import JobAllocation
@@ -48,6 +48,19 @@ def _check_job(cluster: ClusterState, job: Job) -> None:
         assert job.reason != NO_REASON
     if allocation := cluster.allocations.get(job.id):
         _check_steps(cluster, job, allocation)
+    if job.het_id:
+        _check_components(cluster, job)
+
+
+def _check_components(cluster: ClusterState, job: Job) -> None:
+    components = cluster.components_of(job)
+    assert job.finished or len(components) == job.het_size
+    assert len({each.id in cluster.queue.classes_of for each in components}) == 1
+    if job.active:
+        assert components[0].active
+        assert all(each.run == job.run and each.start_time for each in components)
+    if job.state is JobState.PENDING:
+        assert all(each.state in (JobState.PENDING, JobState.REQUEUED) for each in components)
 
 
 def _check_steps(cluster: ClusterState, job: Job, allocation: JobAllocation) -> None:
@@ -57,12 +70,13 @@ def _check_steps(cluster: ClusterState, job: Job, allocation: JobAllocation) -> 
     assert job.active or not allocation.pending_steps
     for step in allocation.steps.values():
         assert step.unfinished_nodes
-        assert step.id < job.next_step_id
+        assert step_number(step.id) < job.next_step_id
         assert step.run == job.run
         for allocated in step.placement:
             assert allocated.node == CONTROLLER or _is_within(allocated.resources, held_by_job[allocated.node])
         if step.id not in HOOKS:
-            assert sorted(rank for ranks in step.ranks for rank in ranks) == list(range(step.ntasks))
+            assert sum(map(len, step.ranks)) == step.ntasks
+            assert sorted(rank for ranks in step.layout.ranks for rank in ranks) == list(range(step.layout.ntasks))
     for resources in allocation.node_resources:
         holders = {
             step.id for step in allocation.steps.values() if step.holds_resources and resources.name in step.nodes

@@ -13,9 +13,10 @@ from batchyard.cli.common.query import CommandContext
 from batchyard.cli.scontrol import paragraphs
 from batchyard.cli.scontrol.session import ScontrolSession
 from batchyard.client.errors import Failure
+from batchyard.client.values import parse_job_refs
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.fields.reservation import reservation_views
-from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_ids
+from batchyard.client.views.job_selection import JobSelection, JobWithSteps
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.node_view import NodeView, base_state
 from batchyard.conf.location import short_hostname
@@ -54,7 +55,7 @@ def _require_known(noun: str, names: Iterable[str], known: Container[str]) -> No
 
 def _load_jobs(context: CommandContext, words: list[str], with_steps: bool) -> list[JobWithSteps]:
     try:
-        selection = JobSelection(parse_job_ids(" ".join(words)))
+        selection = JobSelection(parse_job_refs(" ".join(words)))
     except ValueError:
         raise Refused(BAD_JOB) from None
     found = selection.with_steps(context.rpc.list_jobs(ListJobs(JobFilter(jobs=selection.whole_jobs), with_steps)))

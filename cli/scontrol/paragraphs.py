@@ -73,7 +73,8 @@ _TRES_PER = ("?TresPerNode=tres-per-node", "?TresPerSocket=tres-per-socket", "?T
 
 _JOB_HEAD = KeyValueLayout(
     JOB_FIELDS,
-    "JobId ?ArrayJobId=Array ?ArrayTaskId ?ArrayTaskThrottle JobName=Name",
+    "JobId ?ArrayJobId=Array ?ArrayTaskId ?ArrayTaskThrottle ?HetJobId ?HetJobOffset JobName=Name",
+    "?HetJobIdSet",
     "UserId=Owner GroupId=Group MCS_label=MCSLabel|N/A",
     "Priority=PriorityLong Nice Account QOS ?WCKey",
     "JobState=State Reason=ReasonWord ?FailedNode Dependency",

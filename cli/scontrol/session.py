@@ -7,8 +7,8 @@ from typing import NamedTuple
 from batchyard.cli.common import query
 from batchyard.cli.common.interactive import CommandSession
 from batchyard.client.errors import Failure
-from batchyard.client.values import format_job_ref
-from batchyard.client.views.job_selection import LIVE_STATES, exact_ref, parse_job_ids
+from batchyard.client.values import format_job_ref, parse_job_refs
+from batchyard.client.views.job_selection import LIVE_STATES, exact_ref
 from batchyard.sched.model.calls import AnyCall, JobFilter, ListJobs
 from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.replies import BAD_JOB, Done, JobErrors, JobsReply
@@ -68,10 +68,8 @@ def parse_job_list(words: Iterable[str], allow_steps: bool = False) -> tuple[Job
     text = " ".join(words)
     message = f"{BAD_JOB} for job {text}"
     try:
-        refs = parse_job_ids(text)
-    except ValueError as error:
-        if "+" in text:  # The error then says that heterogeneous jobs are not supported.
-            raise CommandRejected(message, str(error)) from None
+        refs = parse_job_refs(text)
+    except ValueError:
         raise CommandRejected(message) from None
     if not refs:
         raise CommandRejected(BAD_JOB)

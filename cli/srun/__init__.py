@@ -4,6 +4,7 @@ The controller places the step and has it launched. Each node's supervisor then 
 tasks' streams, signals and exits pass over those connections.
 
     main                 the options, and the choice of job
+    het_groups           where the components of a heterogeneous step run
     launch               one step, from its request to its exit status
     step_records         from the options to the StepSpec, the Program and the environment
     step_subscription    asking the controller for the step, and following it

@@ -1,6 +1,7 @@
 """Takes one step from its request to its exit status."""
 
 import os
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,65 +10,128 @@ from batchyard.cli.srun import step_records
 from batchyard.cli.srun.running_step import RunningStep
 from batchyard.cli.srun.step_records import SrunInvocation
 from batchyard.cli.srun.step_subscription import StepSubscription
-from batchyard.cli.srun.streams import LocalStreams, RawTerminalConsole
+from batchyard.cli.srun.streams import LocalStreams, RawTerminalConsole, route_for
 from batchyard.cli.srun.supervisors import SupervisorConnections
 from batchyard.client.errors import Failure
-from batchyard.client.rpc_client import RpcClient
+from batchyard.client.rpc_client import RpcClient, new_token
+from batchyard.client.submit.job_environment import pack_environment
 from batchyard.client.transport.codec import encode
 from batchyard.client.transport.loop import EventLoop
+from batchyard.client.transport.program import Program, SrunAddress
+from batchyard.conf.records import Settings
 from batchyard.conf.values import ranges
 from batchyard.sched.model import environment
-from batchyard.sched.model.job import Exit
+from batchyard.sched.model.calls import StepComponent
+from batchyard.sched.model.het_environment import combined_variables, het_variables
+from batchyard.sched.model.job import Exit, Job
 from batchyard.sched.model.replies import JobUpdate
-from batchyard.sched.model.step import Step, step_label
+from batchyard.sched.model.step import Step, StepSpec, step_label
+
+
+class SrunComponent(NamedTuple):
+    """A step, or one component of a heterogeneous step, and the job that it is to run in."""
+
+    invocation: SrunInvocation
+    job: Job
+
+
+class _PreparedComponent(NamedTuple):
+    job: Job
+    spec: StepSpec
+    program: Program
+    environment: bytes
+    streams: LocalStreams
 
 
 def run_step(
-    invocation: SrunInvocation, client: RpcClient, loop: EventLoop, update: JobUpdate, console: Console
+    components: list[SrunComponent], client: RpcClient, loop: EventLoop, update: JobUpdate, console: Console
 ) -> Exit:
     """Run a step in the job of `update`, which must be running."""
-    job = update.job
     settings = update.settings
+    invocation = components[0].invocation
     values = invocation.values
     prolog = values.get("prolog", settings.srun_prolog)
     epilog = values.get("epilog", settings.srun_epilog)
+    if len(components) > 1:
+        _check_het_step(components)
 
     # srun's epilog must run while its job still exists, so then the job cannot end together with the step.
-    spec = step_records.build_step_spec(invocation, job, ends_job=invocation.own_job and not epilog)
+    ends_job = invocation.own_job and not epilog and len(components) == 1
     supervisors = SupervisorConnections(loop, settings, update.hosts)
-    ntasks = step_records.expected_task_count(spec, job)
-    if invocation.multi_prog:
-        _check_task_limit(ntasks, update)
-        spec = replace(spec, request=replace(spec.request, ntasks=ntasks))
-    program = step_records.build_program(invocation, ntasks, settings, supervisors.srun_address)
+    prepared = _prepare(components, update, ends_job, supervisors.srun_address, loop, console)
     if "debugger-test" in values:
-        for rank, command in enumerate(program.argv_by_task or [program.argv]):
+        commands = (command for each in prepared for command in each.program.argv_by_task or [each.program.argv])
+        for rank, command in enumerate(commands):
             console.say(f"task:{rank}, executable:{os.fsdecode(command[0])}")
         return Exit(1)
-    variables = step_records.build_environment(invocation, spec, job, supervisors.srun_address, console.verbosity)
 
-    subscription = StepSubscription(client, loop, console, job.id, spec, payload=(encode(program), variables))
-    step = subscription.wait_until_created(invocation.fields.get("immediate"))
-    streams = LocalStreams(loop, invocation.fields, terminal=values.get("pty"))
+    requests = [StepComponent(new_token(), each.job.id, each.spec) for each in prepared]
+    payload = tuple(blob for each in prepared for blob in (encode(each.program), each.environment))
+    subscription = StepSubscription(client, loop, console, requests, payload)
+    steps = subscription.wait_until_created(invocation.fields.get("immediate"))
+    streams = [each.streams for each in prepared]
     try:
-        _run_srun_hook(prolog, invocation, update, step, console)
-        _announce_launch(step, console)
-        streams.open(job, step.id, program)
+        _run_srun_hook(prolog, components[0], settings, steps[0], console)
+        for each, step in zip(prepared, steps, strict=True):
+            _announce_launch(step, console)
+            each.streams.open(each.job, step.id, each.program)
         running = RunningStep(
-            loop, RawTerminalConsole(console, streams), values, settings, subscription, supervisors, streams
+            loop, RawTerminalConsole(console, streams[0]), values, settings, subscription, supervisors, streams
         )
-        exit = running.run(forwards_input=program.stdin.srun or "pty" in values)
+        exit = running.run(forwards_input=prepared[0].program.stdin.srun or "pty" in values)
     finally:
-        streams.restore_terminal()
-    _run_srun_hook(epilog, invocation, update, step, console)
+        streams[0].restore_terminal()
+    _run_srun_hook(epilog, components[0], settings, steps[0], console)
     return exit
 
 
-def _check_task_limit(ntasks: int, update: JobUpdate) -> None:
-    """--multi-prog lists a command for every task, so an absurd count must be refused before the controller sees it."""
-    max_tasks = update.settings.max_tasks_per_node * len(update.job.placement)
+def _check_het_step(components: list[SrunComponent]) -> None:
+    if any(each.invocation.multi_prog for each in components):
+        raise Failure("--multi-prog cannot be used in a step that has several components")
+    inputs = [each.invocation.fields.get("stdin", b"") for each in components]
+    read_by_srun = {mode for mode in inputs if route_for(mode, ntasks=0).srun}
+    if not read_by_srun <= {inputs[0]}:
+        raise Failure("srun reads one input for a step, so give --input to its first component")
+
+
+def _prepare(
+    components: list[SrunComponent],
+    update: JobUpdate,
+    ends_job: bool,
+    srun_address: SrunAddress,
+    loop: EventLoop,
+    console: Console,
+) -> list[_PreparedComponent]:
+    settings = update.settings
+    specs = [_build_spec(component, settings, ends_job) for component in components]
+    jobs = [component.job for component in components]
+    ntasks = sum(map(step_records.expected_task_count, specs, jobs))
+    of_het_job = het_variables(update.het_components, settings.cluster_name)
+    prepared: list[_PreparedComponent] = []
+    for (invocation, job), spec in zip(components, specs, strict=True):
+        if len(components) > 1:  # several supervisors may open one file, and none may truncate what another wrote
+            invocation = invocation._replace(fields={"append": True} | invocation.fields)
+        program = step_records.build_program(invocation, ntasks, settings, srun_address)
+        if job.het_id:
+            program = replace(program, job_variables=combined_variables(jobs))
+        variables = step_records.build_environment(invocation, spec, job, srun_address, console.verbosity)
+        terminal = None if prepared else invocation.values.get("pty")
+        streams = LocalStreams(loop, invocation.fields, terminal)
+        prepared.append(_PreparedComponent(job, spec, program, pack_environment(variables | of_het_job), streams))
+    return prepared
+
+
+def _build_spec(component: SrunComponent, settings: Settings, ends_job: bool) -> StepSpec:
+    invocation, job = component
+    spec = step_records.build_step_spec(invocation, job, ends_job)
+    if not invocation.multi_prog:
+        return spec
+    # --multi-prog lists a command for every task, so an absurd count must be refused before the controller sees it.
+    ntasks = step_records.expected_task_count(spec, job)
+    max_tasks = settings.max_tasks_per_node * len(job.placement)
     if ntasks > max_tasks:
-        raise Failure(f"the step needs {ntasks} tasks, but MaxTasksPerNode allows job {update.job.id} only {max_tasks}")
+        raise Failure(f"the step needs {ntasks} tasks, but MaxTasksPerNode allows job {job.id} only {max_tasks}")
+    return replace(spec, request=replace(spec.request, ntasks=ntasks))
 
 
 def _announce_launch(step: Step, console: Console) -> None:
@@ -78,14 +142,15 @@ def _announce_launch(step: Step, console: Console) -> None:
         )
 
 
-def _run_srun_hook(program: str, invocation: SrunInvocation, update: JobUpdate, step: Step, console: Console) -> None:
+def _run_srun_hook(program: str, component: SrunComponent, settings: Settings, step: Step, console: Console) -> None:
     """Run srun's own prolog or epilog, on this host. Its failure does not fail the step."""
     if not program or program.lower() == "none":
         return
     import subprocess  # most runs of srun have no hook, and need not pay for the import
 
+    invocation, job = component
     environ = dict(invocation.context.environ)
-    environ |= environment.job_variables(update.job, update.settings.cluster_name)
+    environ |= environment.job_variables(job, settings.cluster_name)
     environ |= environment.step_variables(step, keep_counts=False)
     try:
         subprocess.run([program, *invocation.operands], env=environ, stdin=subprocess.DEVNULL)

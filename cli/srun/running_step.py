@@ -25,7 +25,7 @@ from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Settings
 from batchyard.conf.values.ranges import format_ids
 from batchyard.sched.model.job import SUCCESS, Exit, JobState
-from batchyard.sched.model.step import OUT_OF_MEMORY, Step, step_label, worst_exit
+from batchyard.sched.model.step import OUT_OF_MEMORY, Step, step_label, step_number, worst_exit
 
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _TERMINATING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -66,7 +66,7 @@ class _InputForwarder:
 
 
 class RunningStep:
-    """Nodes are numbered by their position in the step, and tasks by their rank."""
+    """Nodes are numbered by their position in the step's layout, and tasks by their rank."""
 
     def __init__(
         self,
@@ -76,23 +76,26 @@ class RunningStep:
         settings: Settings,
         subscription: StepSubscription,
         supervisors: SupervisorConnections,
-        streams: LocalStreams,
+        streams: list[LocalStreams],
     ) -> None:
-        step = subscription.step
-        assert step
-        step_id = f"{step.job}.{step_label(step.id)}"
+        """`streams` has those of each component. The first has the input and the terminal."""
+        steps = subscription.steps
+        layout = steps[0].layout
+        step_id = f"{steps[0].job}.{step_label(step_number(steps[0].id))}"
         self._loop = loop
         self._console = console
         self._values = values
         self._settings = settings
         self._subscription = subscription
         self._supervisors = supervisors
-        self._streams = streams
-        self._step = step  # as it was created; the subscription has the latest record
+        self._streams = streams[0]
+        self._all_streams = streams
+        self._streams_of_node = [own for own, step in zip(streams, steps, strict=True) for _ in step.placement]
+        self._layout = layout
         self._name = f"StepId={step_id}"
-        self._node_of_rank = {rank: node for node, ranks in enumerate(step.ranks) for rank in ranks}
-        self._input = _InputForwarder(streams, supervisors, len(step.placement))
-        self._pmi = PmiServer(step_id, step.ranks, self._send_pmi, self._on_mpi_abort)
+        self._node_of_rank = {rank: node for node, ranks in enumerate(layout.ranks) for rank in ranks}
+        self._input = _InputForwarder(streams[0], supervisors, len(layout.nodes))
+        self._pmi = PmiServer(step_id, tuple(layout.ranks_by_node.values()), self._send_pmi, self._on_mpi_abort)
 
         self._running_ranks = set(self._node_of_rank)
         self._worst_task_exit = SUCCESS
@@ -108,17 +111,19 @@ class RunningStep:
     def run(self, forwards_input: bool) -> Exit:
         self._input.is_enabled = forwards_input
         self._subscription.on_update = self._on_step_update
-        self._on_step_update(self._step)
+        for step in self._subscription.steps:
+            self._on_step_update(step)
         self._install_signal_handlers()
         self._supervisors.start(self._on_supervisor_message, on_close=self._input.acknowledge)
         self._loop.run(until=self._is_over)
         self._streams.restore_terminal()
 
-        step = self._subscription.step or self._step
-        if self._running_ranks and step.failure:
-            self._console.error(f"Task launch or run for {self._name} failed: {step.failure}")
+        steps = self._subscription.steps
+        for step in steps:
+            if self._running_ranks and step.failure:
+                self._console.error(f"Task launch or run for {self._name} failed: {step.failure}")
         # The step may fail though no task did: for memory, or for a full disk.
-        exit = worst_exit(self._worst_task_exit, step.exit)
+        exit = worst_exit(self._worst_task_exit, *(step.exit for step in steps))
         if self._running_ranks or self._output_failed:
             return worst_exit(exit, Exit(1))
         return exit
@@ -129,7 +134,7 @@ class RunningStep:
             return not supervisors.channels or time.monotonic() > self._last_message_time + _SILENCE_TIMEOUT
         if self._is_abandoned:
             return True
-        all_nodes_done = len(supervisors.ever_connected) == len(self._step.placement) and not supervisors.channels
+        all_nodes_done = len(supervisors.ever_connected) == len(self._layout.nodes) and not supervisors.channels
         return all_nodes_done and not self._subscription.is_connected  # the controller is away, so do not wait for it
 
     # From the controller
@@ -143,6 +148,8 @@ class RunningStep:
             self._console.info(
                 f"Job step aborted: Waiting up to {self._settings.kill_wait + 2} seconds for job step to finish."
             )
+        if step.het_layout and step.stop_cause in (JobState.FAILED, JobState.NODE_FAIL) and not self._is_terminating:
+            self._terminate()  # the other components' tasks would wait for these for ever
 
     def _wake_for_silence_timeout(self) -> None:
         """Keep the loop turning once the step has ended, so that `_is_over` notices the timeout."""
@@ -156,7 +163,7 @@ class RunningStep:
             case step_io.TaskOutput(rank, step_io.PMI, data):
                 self._pmi.receive(rank, data)
             case step_io.TaskOutput(_, stream, data):
-                self._write_output(stream, data)
+                self._write_output(self._streams_of_node[node], stream, data)
             case step_io.SupervisorHello():
                 self._supervisors.send(node, step_io.TerminateTasks() if self._is_terminating else step_io.StartTasks())
                 self._input.read_if_ready()
@@ -168,11 +175,11 @@ class RunningStep:
                 self._console.say_unprefixed(f"slurmstepd: error: {text}")
         self._last_message_time = time.monotonic()
 
-    def _write_output(self, stream: int, data: bytes) -> None:
+    def _write_output(self, streams: LocalStreams, stream: int, data: bytes) -> None:
         try:
             self._is_writing = True
             self._handle_pending_signals()
-            self._streams.write(stream, data)
+            streams.write(stream, data)
         except BrokenPipeError:
             if stream == step_io.STDOUT and not self._is_terminating:  # as in `srun ... | head`
                 self._console.verbosity = _SILENT
@@ -192,7 +199,7 @@ class RunningStep:
         if not self._running_ranks:
             self._streams.restore_terminal()
 
-        tasks = f"{self._step.placement[node].node}: {_describe_tasks(ranks)}"
+        tasks = f"{self._layout.nodes[node]}: {_describe_tasks(ranks)}"
         if not exit.status:
             self._console.info(f"{tasks}: Completed", verbosity=1)
         elif self._console.verbosity > _SILENT:
@@ -253,7 +260,8 @@ class RunningStep:
         if not self._is_writing:
             return
         if self._is_terminating and number not in _FORWARDED_SIGNALS:
-            self._streams.discard_stalled_output()
+            for streams in self._all_streams:
+                streams.discard_stalled_output()
         self._handle_pending_signals()
 
     def _handle_pending_signals(self) -> None:

@@ -15,7 +15,6 @@ from batchyard.client.submit.container import build_container
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.job_environment import (
     option_variables,
-    pack_environment,
     select_exported,
     submission_variables,
 )
@@ -158,8 +157,8 @@ def _hook_path(program: bytes) -> bytes:
 
 def build_environment(
     invocation: SrunInvocation, spec: StepSpec, job: Job, srun_address: SrunAddress, verbosity: int
-) -> bytes:
-    """The packed variables that all the step's tasks start from. Their supervisors add those of each node and task."""
+) -> Variables:
+    """The variables that all the step's tasks start from. Their supervisors add those of each node and task."""
     fields = invocation.fields
     context = invocation.context
     environ = {name: value for name, value in context.environ.items() if name not in environment.PMI_VARIABLES}
@@ -177,7 +176,7 @@ def build_environment(
     variables |= _srun_address_variables(srun_address)
     variables["SLURM_UMASK"] = f"{context.umask:04o}"
     variables["SRUN_DEBUG"] = str(_DEFAULT_SRUN_DEBUG + verbosity)
-    return pack_environment(variables)
+    return variables
 
 
 def _srun_address_variables(srun_address: SrunAddress) -> Variables:

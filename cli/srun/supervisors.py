@@ -26,7 +26,7 @@ _decode = decoder(step_io.ToSrun)
 
 
 class SupervisorConnections:
-    """Nodes are numbered by their position in the step."""
+    """Nodes are numbered by their position in the step's layout."""
 
     def __init__(self, loop: EventLoop, settings: Settings, hosts: tuple[str, ...]) -> None:
         self.channels: dict[int, Channel] = {}  # the open ones, by node

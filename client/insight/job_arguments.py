@@ -9,8 +9,7 @@ from collections.abc import Sequence
 
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
-from batchyard.client.values import parse_text
-from batchyard.client.views.job_selection import parse_job_ids
+from batchyard.client.values import parse_job_refs, parse_text
 from batchyard.sched.model.calls import ListJobHistory
 from batchyard.sched.model.job import JobRef
 
@@ -32,7 +31,7 @@ def resolve_job(rpc: RpcClient, argument: str | None, uid: int) -> JobRef:
 
 def _resolve_argument(rpc: RpcClient, argument: str, uid: int) -> tuple[JobRef, ...]:
     try:
-        refs = parse_job_ids(argument)
+        refs = parse_job_refs(argument)
     except ValueError as error:
         if named := _find_last_job(rpc, uid, parse_text(argument)):
             return (named,)
@@ -41,7 +40,7 @@ def _resolve_argument(rpc: RpcClient, argument: str, uid: int) -> tuple[JobRef, 
         raise Failure(f"you have no job named {argument}") from None
     if not refs:  # An empty "$job" in a script must not turn into the last job.
         raise Failure("no job is named")
-    return refs
+    return tuple(JobRef(ref.record_id, ref.tasks, ref.step) for ref in refs)  # a component is a job by its own id
 
 
 def _last_job(rpc: RpcClient, uid: int) -> JobRef:

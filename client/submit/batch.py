@@ -4,15 +4,17 @@ Its options come from three sources. The command line beats the SBATCH_* variabl
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
 from typing import NamedTuple
 
 from batchyard.client.errors import Failure
 from batchyard.client.options import CommandLine, OptionTable, OptionValues
-from batchyard.client.submit import notify
+from batchyard.client.submit import components, notify
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.exports import BatchProgram, export_rule
 from batchyard.client.submit.job_environment import (
+    het_option_variables,
     pack_environment,
     read_export_file,
     select_exported,
@@ -33,23 +35,37 @@ from batchyard.sched.model.validation import without_overridden
 SBATCH_OPTIONS = OptionTable(options_of(SBATCH), options_first=True)
 
 
+class BatchComponent(NamedTuple):
+    spec: JobSpec
+    values: OptionValues  # the options from all three sources
+    fields: RecordFields  # what those options set
+
+
 class BatchJob(NamedTuple):
+    """Of a heterogeneous job, `spec`, `values` and `fields` are those of the first component."""
+
     spec: JobSpec
     script: bytes
     arguments: list[str]  # of the script
     values: OptionValues  # the options from all three sources
     fields: RecordFields  # what those options set
     adapt_variables: Callable[[Variables], Variables] = dict  # a snapshot turns their paths to its copy
+    later_components: tuple[BatchComponent, ...] = ()
+
+    @property
+    def later_specs(self) -> tuple[JobSpec, ...]:
+        return tuple(component.spec for component in self.later_components)
 
 
 def build_batch_job(
-    command_line: CommandLine, context: SubmitContext, read_text: Callable[[], bytes] | None = None
+    command_lines: list[CommandLine], context: SubmitContext, read_text: Callable[[], bytes] | None = None
 ) -> BatchJob:
     """The script is --wrap's command; or else what `read_text` gives; or else the file that the first operand names.
 
-    With `read_text`, the first operand only names the job, and may be left out.
+    With `read_text`, the first operand only names the job, and may be left out. There is a command line for each
+    component, as `split_options` gives them.
     """
-    given, operands = command_line
+    given, operands = command_lines[-1]
     check_operands(operands, context)
     from_environment = SBATCH_OPTIONS.from_environment(context.environ, context)
 
@@ -59,7 +75,7 @@ def build_batch_job(
             raise Failure("Script arguments not permitted with --wrap option")
         name = "wrap"
         script = os.fsencode(f"#!/bin/sh\n{given['wrap']}\n")
-        from_script: OptionValues = {}
+        from_script: list[OptionValues] = []
     else:
         name = operands[0] if operands else "sbatch"
         if read_text:
@@ -70,12 +86,36 @@ def build_batch_job(
         ignore_foreign = bool((from_environment | given).get("ignore-pbs"))
         from_script = read_directives(SBATCH_OPTIONS, script, name, context, ignore_foreign)
 
-    values = from_script | from_environment | given
-    SBATCH_OPTIONS.check_support(values, context.warn)
-    fields = merge_fields(from_script, from_environment, given)
     recorded_context = context._replace(argv=notify.without_urls(context.argv))
-    spec = build_job_spec(JobKind.BATCH, fields | {"notify": "notify" in values}, recorded_context, name, command)
-    return BatchJob(spec, script, operands[1:], values, fields)
+    from_command_line = [line.values for line in command_lines]
+    built = []
+    for values, fields in _merge_sources(from_script, from_environment, from_command_line, context):
+        spec = build_job_spec(JobKind.BATCH, fields | {"notify": "notify" in values}, recorded_context, name, command)
+        built.append(BatchComponent(spec, values, fields))
+    first, *later = built
+    return BatchJob(first.spec, script, operands[1:], first.values, first.fields, later_components=tuple(later))
+
+
+def _merge_sources(
+    from_script: list[OptionValues],
+    from_environment: OptionValues,
+    from_command_line: list[OptionValues],
+    context: SubmitContext,
+) -> Iterator[tuple[OptionValues, RecordFields]]:
+    """The options and the fields of each component. What it takes over from the previous one counts least."""
+    of_whole_script = components.options_of_whole_command(from_script)
+    of_whole_command = components.options_of_whole_command(from_command_line)
+    no_options: OptionValues = {}
+    previous = no_options
+    for in_script, given in zip_longest(from_script, from_command_line, fillvalue=no_options):
+        given = given | of_whole_command
+        own = in_script | from_environment | given
+        SBATCH_OPTIONS.check_support(own, context.warn)
+        if previous is not no_options and "mail-type" in own:
+            context.warn("--mail-type has no effect on the later components of a heterogeneous job")
+        defaults = components.propagated_options(previous, own) | in_script | of_whole_script
+        previous = defaults | from_environment | given
+        yield previous, merge_fields(defaults, from_environment, given)
 
 
 def merge_fields(from_script: OptionValues, from_environment: OptionValues, given: OptionValues) -> RecordFields:
@@ -102,6 +142,7 @@ def build_payload(job: BatchJob, context: SubmitContext, extra_variables: Variab
     exported, includes_all = select_exported(environ, export)
     from_file = read_export_file(job.values["export-file"], context) if "export-file" in job.values else {}
     submission = submission_variables(job.fields, context)
+    submission |= het_option_variables([job.fields, *(component.fields for component in job.later_components)])
     variables = job.adapt_variables(exported | from_file | submission | extra_variables)
 
     # As in Slurm, a job that is not given all the submitter's variables starts from the user's login environment.

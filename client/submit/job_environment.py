@@ -9,6 +9,7 @@ from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.sched.model import environment
 from batchyard.sched.model.environment import Variables
+from batchyard.sched.model.het_environment import with_het_suffix
 
 MAX_ENVIRONMENT = 6 << 20  # bytes
 
@@ -56,6 +57,15 @@ def option_variables(fields: RecordFields) -> Variables:
         variables["SLURM_TRES_BIND"] = tres_bind
         if gpu_bindings := re.findall(r"(?:^|\+)gres/gpu:([^+]+)", tres_bind):
             variables["SLURM_GPU_BIND"] = gpu_bindings[-1]
+    return variables
+
+
+def het_option_variables(fields_by_component: list[RecordFields]) -> Variables:
+    """The `option_variables` of each component of a heterogeneous job."""
+    variables: Variables = {}
+    if len(fields_by_component) > 1:
+        for het_offset, fields in enumerate(fields_by_component):
+            variables |= with_het_suffix(option_variables(fields), het_offset)
     return variables
 
 

@@ -215,6 +215,7 @@ _FOR_SALLOC = (
 )
 _FOR_SRUN = (
     _option("jobid=id", "", values.parse_job_ref, "run in this job's allocation", "SLURM_JOB_ID SLURM_JOBID", commands=[SRUN]),
+    _option("het-group=list", "", parsers.het_groups, "run in these components of a heterogeneous job, as in 0,2-3", commands=[SRUN], aliases=("pack-group",)),
     _flag("exact", "exact", "take only the CPUs asked for, so that other steps can run", "*EXACT", commands=[SRUN]),
     _flag("overlap", "overlap", "share resources with other steps", "*OVERLAP", commands=[SRUN]),
     _flag("external-launcher", "external", "see the whole allocation, and hold none of it", commands=[SRUN]),
@@ -278,7 +279,6 @@ _REFUSED = (
     _refused("uid=user", "submit as that user, for example with sudo -u", commands=[SBATCH]),
     _refused("gid=group", "submit as that user, for example with sudo -u", commands=[SBATCH]),
     _refused("batch=list", "the script always runs on the job's first node", "*BATCH", commands=[SBATCH]),
-    _refused("het-group=list", "there are no heterogeneous jobs", commands=[SRUN]),
     _refused("bcast[=path]", "files are not broadcast", "*BCAST", commands=[SRUN]),
     _refused("async", "put srun in the background instead", commands=[SRUN]),
     _refused("parsable", "put srun in the background instead", commands=[SRUN]),

@@ -27,7 +27,6 @@ from batchyard.sched.model.resources import ResourceRequest
 
 RecordT = TypeVar("RecordT", bound=Struct)
 
-NO_HETEROGENEOUS_JOBS = "heterogeneous jobs are not supported"
 STREAMS = ("stdin", "stdout", "stderr")  # the fields, in the order of their descriptors
 
 _MAX_RECORDED_COMMAND = 4096  # bytes
@@ -85,8 +84,6 @@ def check_operands(operands: Sequence[str], context: SubmitContext) -> None:
     if not operands:
         return
     first = operands[0]
-    if first == ":":
-        raise Failure(NO_HETEROGENEOUS_JOBS)
     advice = lookalike_advice(first[:1])
     if advice and not os.path.exists(context.resolve(first)):
         raise Failure(f"{first} is neither an option nor a file ({advice})")

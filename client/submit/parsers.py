@@ -22,7 +22,7 @@ from batchyard.conf.values.labels import parse_selector
 from batchyard.conf.values.signals import parse_signal
 from batchyard.conf.values.sizes import parse_count, parse_memory
 from batchyard.conf.values.times import parse_duration, parse_seconds, parse_time
-from batchyard.sched.model.job import TOP_PRIORITY, WarningSignal
+from batchyard.sched.model.job import MAX_HET_COMPONENTS, TOP_PRIORITY, WarningSignal
 
 # Values by the name of a field of JobSpec, ResourceRequest, StepSpec or Program, or of one that only a command reads.
 RecordFields = dict[str, Any]
@@ -336,3 +336,11 @@ def mpi_type(text: str) -> str:
     if text.lower().startswith("pmix"):
         raise ValueError("PMIx is not supported: use pmi2, or start Open MPI with mpirun inside an allocation")
     return values.one_of("none", "pmi2", "list")(text)
+
+
+def het_groups(value: str) -> tuple[int, ...]:
+    """The offsets of components, as in 0,2-3."""
+    offsets = ranges.parse_ranges(value.strip("[]"))
+    if ranges.highest(offsets) >= MAX_HET_COMPONENTS:
+        raise ValueError(f"a heterogeneous job has at most {MAX_HET_COMPONENTS} components")
+    return tuple(ranges.members(offsets))

@@ -11,14 +11,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from batchyard.client.errors import Failure
-from batchyard.client.options import OptionTable, OptionValues, Warn
+from batchyard.client.options import CommandLine, OptionTable, OptionValues, Warn
+from batchyard.client.submit.components import check_count
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.foreign_directives import TRANSLATORS
-from batchyard.client.submit.job_spec import NO_HETEROGENEOUS_JOBS
 from batchyard.client.submit.lookalikes import lookalike_advice
 
 MAX_SCRIPT = 4 << 20  # bytes
 MAX_DIRECTIVES = 128 << 10  # for all the lines together; the kernel allows one argument as much
+_COMPONENT_SEPARATORS = ("hetjob", "packjob")
 
 # One piece of a directive. Blanks and comments, which have no named group, separate words.
 _DIRECTIVE_TOKEN = re.compile(
@@ -88,12 +89,18 @@ def _has_dos_line_breaks(script: bytes) -> bool:
 
 def read_directives(
     table: OptionTable, script: bytes, name: str, context: SubmitContext, ignore_foreign: bool
-) -> OptionValues:
-    """The options that a script gives itself. #SBATCH lines beat those of other schedulers."""
+) -> list[OptionValues]:
+    """The options that a script gives each of its components. #SBATCH lines beat those of other schedulers."""
     words = list(directive_words(script, name, "#SBATCH", context.warn))
-    values = _scan_sbatch_words(table, words, name, context)
-    if ignore_foreign or "ignore-pbs" in values:
-        return values
+    first, *later = _scan_components(table, words, name, context)
+    if not (ignore_foreign or "ignore-pbs" in first):
+        first = _with_foreign_directives(table, script, name, context, first)
+    return [first, *later]
+
+
+def _with_foreign_directives(
+    table: OptionTable, script: bytes, name: str, context: SubmitContext, values: OptionValues
+) -> OptionValues:
     for prefix, translate in TRANSLATORS.items():
         if prefix.encode() not in script:
             continue
@@ -105,9 +112,23 @@ def read_directives(
     return values
 
 
-def _scan_sbatch_words(
+def _scan_components(
     table: OptionTable, words: list[DirectiveWord], name: str, context: SubmitContext
-) -> OptionValues:
+) -> list[OptionValues]:
+    """The options end at the first operand, which must be the word that begins the next component."""
+    components = []
+    while True:
+        values, operands = _scan_words(table, words, name, context)
+        components.append(values)
+        check_count(components)
+        if not operands:
+            return components
+        stray, *words = words[-len(operands) :]
+        if stray.text.lower() not in _COMPONENT_SEPARATORS:
+            raise Failure(f"Invalid directive found in batch script: {stray.text} ({_describe_location(stray, name)})")
+
+
+def _scan_words(table: OptionTable, words: list[DirectiveWord], name: str, context: SubmitContext) -> CommandLine:
     """Scan the words as a command line. An error names the line of the word at fault."""
     scanned: list[DirectiveWord] = []
 
@@ -117,16 +138,10 @@ def _scan_sbatch_words(
             yield word.text
 
     try:
-        values, operands = table.scan(feed_scanner(), context)
+        return table.scan(feed_scanner(), context)
     except Failure as failure:
         failure.lines[0] += f" ({_describe_location(scanned[-1], name)})"
         raise
-    if not operands:
-        return values
-    stray = words[-len(operands)]  # the options end at the first operand
-    if stray.text.lower() in ("hetjob", "packjob"):
-        raise Failure(NO_HETEROGENEOUS_JOBS)
-    raise Failure(f"Invalid directive found in batch script: {stray.text} ({_describe_location(stray, name)})")
 
 
 def _describe_location(word: DirectiveWord, name: str) -> str:

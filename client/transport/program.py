@@ -54,3 +54,4 @@ class Program(Record, frozen=True):
     cpu_bind: str = ""
     task_prolog: bytes = b""
     task_epilog: bytes = b""
+    job_variables: dict[str, str] = {}  # in a heterogeneous job, these replace those of the step's own component

@@ -1,17 +1,15 @@
 """Which jobs and steps a user's ids and states stand for."""
 
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.client.values import parse_job_refs, parse_list
+from batchyard.client.values import parse_list
 from batchyard.conf.values import ranges
-from batchyard.sched.model.filenames import SLUID_DIGITS, SLUID_RUN_BITS
 from batchyard.sched.model.job import Job, JobRef
 from batchyard.sched.model.replies import JobsReply
-from batchyard.sched.model.step import HOOKS, Step
+from batchyard.sched.model.step import HOOKS, Step, names_step, step_number
 
 # Scripts filter by states that no job here reaches, so all of Slurm's are known.
 JOB_STATE_CODES = {
@@ -55,22 +53,10 @@ def parse_job_states(text: str) -> tuple[str, ...]:
     return tuple(full_names[word] for word in given)
 
 
-def parse_job_ids(text: str) -> tuple[JobRef, ...]:
-    """Reads a list of job ids or SLUIDs, each with any tasks and step."""
-    if re.search(r"[0-9]\+[0-9]", text):
-        raise ValueError(f"Invalid job id {text}: heterogeneous jobs are not supported")
-    return parse_job_refs(re.sub(rf"\bs([{SLUID_DIGITS}]{{13}})\b", _sluid_to_job_id, text))
-
-
-def _sluid_to_job_id(match: re.Match[str]) -> str:
-    number = 0
-    for digit in match[1]:
-        number = number * len(SLUID_DIGITS) + SLUID_DIGITS.index(digit)
-    return str(number >> SLUID_RUN_BITS)
-
-
 def exact_ref(job: Job, step: int | None = None) -> JobRef:
-    """Names this record alone. Its bare id does not if that is also the id of its array."""
+    """Names this record alone. Its bare id does not if that is also the id of its array or heterogeneous job."""
+    if job.het_id:
+        return JobRef(job.het_id, step=step, het_offset=job.het_offset)
     return JobRef(job.array_id or job.id, job.tasks, step)
 
 
@@ -90,7 +76,7 @@ class JobSelection:
     @property
     def whole_jobs(self) -> tuple[JobRef, ...]:
         """The ids without their steps, as the controller's filter takes them."""
-        return tuple(JobRef(ref.id, ref.tasks) for refs in self._refs_by_id.values() for ref in refs)
+        return tuple(replace(ref, step=None) for refs in self._refs_by_id.values() for ref in refs)
 
     def steps_named(self, job: Job) -> set[int | None]:
         """The `step` of each id that names this job. As in a JobRef, None stands for the whole job."""
@@ -111,7 +97,7 @@ class JobSelection:
     def with_steps(self, listing: JobsReply) -> list[JobWithSteps]:
         """The selected jobs, each with its selected steps in order. Prologs and epilogs are never shown as steps."""
         steps_by_run: dict[tuple[int, int], list[Step]] = {}
-        for step in sorted(listing.steps, key=lambda step: step.id):
+        for step in sorted(listing.steps, key=lambda step: (step_number(step.id), step.id)):
             if step.id not in HOOKS:
                 steps_by_run.setdefault((step.job, step.run), []).append(step)
         selected = []
@@ -119,12 +105,13 @@ class JobSelection:
             steps = steps_by_run.get((job.id, job.run), [])
             named = self.steps_named(job)
             if None not in named:
-                steps = [step for step in steps if step.id in named]
+                steps = [step for step in steps if any(names_step(each, step.id) for each in named if each is not None)]
             selected.append(JobWithSteps(job, steps))
         return selected
 
     def _refs_naming(self, job: Job) -> list[JobRef]:
-        refs = [ref for job_id in {job.id, job.array_id} for ref in self._refs_by_id.get(job_id, ())]
+        refs = [ref for job_id in {job.id, job.array_id, job.het_id} for ref in self._refs_by_id.get(job_id, ())]
+        refs = [ref for ref in refs if ref.admits(job)]
         return [ref for ref in refs if not ref.tasks or (ref.id == job.array_id and _named_tasks(job, [ref]))]
 
 

@@ -66,7 +66,9 @@ class JobView(Struct, gc=False):
 
     @property
     def label(self) -> str:
-        """The id as users write it: `7`, `7_3` or `7_[4-9%2]`."""
+        """The id as users write it: `7`, `7_3`, `7_[4-9%2]` or `7+1`."""
+        if self.job.het_id:
+            return f"{self.job.het_id}+{self.job.het_offset}"
         if self.task is not None:
             return f"{self.job.array_id}_{self.task}"
         if self.job.pending_tasks:

@@ -87,10 +87,12 @@ SCHEDULER = {
         "bf_max_job_assoc bf_max_job_part bf_max_job_user bf_max_job_user_part",
         harmless("backfill tries only one of the jobs that are alike"),
     ),
+    **same_support("disable_hetjob_steps enable_hetjob_steps whole_hetjob", WORKS),
     **same_support(
-        "bf_hetjob_immediate bf_hetjob_prio disable_hetjob_steps enable_hetjob_steps whole_hetjob whole_pack",
-        harmless("there are no heterogeneous jobs"),
+        "bf_hetjob_immediate bf_hetjob_prio",
+        harmless("a heterogeneous job starts as soon as it fits, and has the lowest priority among its components"),
     ),
+    "whole_pack": loss("its name is now whole_hetjob"),
     **same_support(
         "pack_serial_at_end reduce_completing_frag", harmless("it only changes which nodes are tried first")
     ),

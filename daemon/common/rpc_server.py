@@ -26,7 +26,7 @@ from batchyard.conf.location import socket_name
 from batchyard.daemon.common.identities import IdentityCache, PeerCredentials
 from batchyard.daemon.common.rate_limit import RpcConnection, UserRateLimiter
 from batchyard.sched.model.calls import WAITING_CALLS, Ping
-from batchyard.sched.model.job import Identity
+from batchyard.sched.model.job import MAX_HET_COMPONENTS, Identity
 
 _MAX_CONNECTIONS_PER_USER = 16_384  # that wait, and as many again that do not
 _RESERVED_DESCRIPTORS = 32  # waiting RPCs never take these, so that squeue and scancel always get in
@@ -36,7 +36,7 @@ _WAITING_TAGS = {rpc_type.__struct_config__.tag for rpc_type in WAITING_CALLS}
 
 
 class _BoundedRpcRequest(RpcRequest, array_like=True):
-    blobs: Annotated[tuple[bytes, ...], Meta(max_length=8)] = ()
+    blobs: Annotated[tuple[bytes, ...], Meta(max_length=2 * MAX_HET_COMPONENTS)] = ()
 
 
 class _RpcTag(Struct):

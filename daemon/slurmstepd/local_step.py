@@ -28,12 +28,13 @@ from batchyard.daemon.slurmstepd.exec import ExecSpec, ResourceLimit, TaskFds
 from batchyard.sched.model import environment, memory_fraction
 from batchyard.sched.model.container import Container
 from batchyard.sched.model.environment import Variables, devices_of, global_ids, gpu_fractions
-from batchyard.sched.model.job import Identity
+from batchyard.sched.model.het_environment import het_variables
+from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import LaunchStep
 from batchyard.sched.model.payload import Payload
 from batchyard.sched.model.resources import GpuFraction, NodeAllocation
-from batchyard.sched.model.step import BATCH_STEP, HOOKS, INTERACTIVE_STEP, PROLOG_STEP
+from batchyard.sched.model.step import BATCH_STEP, HOOKS, INTERACTIVE_STEP, PROLOG_STEP, step_number
 
 _decode_program = decoder(Program)
 _RUN_EACH_ARGUMENT = 'for program do "$program" || exit; done'
@@ -59,6 +60,7 @@ class LocalStep:
         self.is_hook = self.step.id in HOOKS  # the administrator's prolog or epilog
         self.directory = context.step_directory(self.step.key)
         self.node_id = self.step.nodes.index(context.node)
+        self.layout = self.step.layout  # of all its components, if the step is heterogeneous
         self.allocation = self.step.placement[self.node_id]  # what the step holds on this node
         if self.allocation.resources.touched_devices.bit_length() > len(context.devices):
             raise OSError(f"{context.node} has fewer devices in its configuration than the controller has for it")
@@ -76,7 +78,7 @@ class LocalStep:
             self.script = payload.script
             self.program = _decode_program(payload.program)
             self.submitted_environment = self._unpack_submitted(payload)
-            self.tasks = [self._batch_task(self._node_environment())]
+            self.tasks = [self._batch_task(self._node_environment(), launch.het_components)]
         else:
             payload = Payload.of(launch.blobs)
             self.program = _decode_program(payload.program)
@@ -188,7 +190,7 @@ class LocalStep:
 
     def _srun_tasks(self, node_environment: Variables) -> list[Task]:
         step_environment = node_environment | environment.step_variables(self.step, self.program.keep_counts)
-        step_environment |= self._srun_address_variables()
+        step_environment |= self.program.job_variables | self._srun_address_variables()
         ranks = self.step.ranks[self.node_id]
         bindings = bind_tasks(self.context, self.allocation, self.step.spec, self.program.cpu_bind, len(ranks))
         assigned = gpu_fractions(self.context.devices, (item for binding in bindings for item in binding.gres))
@@ -204,8 +206,8 @@ class LocalStep:
         variables["SLURM_LOCALID"] = str(local_id)
         if program.pmi:
             variables["PMI_RANK"] = str(rank)
-            variables["PMI_SIZE"] = str(self.step.ntasks)
-            variables["PMI_JOBID"] = f"{self.job.id}.{self.step.id}"
+            variables["PMI_SIZE"] = str(self.layout.ntasks)
+            variables["PMI_JOBID"] = f"{self.job.het_id or self.job.id}.{step_number(self.step.id)}"
 
         notices = list(self._device_notices(rank, binding.gres))
         verbose = parse_cpu_binding(program.cpu_bind).verbose
@@ -248,8 +250,9 @@ class LocalStep:
 
     # The one task of a batch script, a prolog or an epilog
 
-    def _batch_task(self, node_environment: Variables) -> Task:
+    def _batch_task(self, node_environment: Variables, het_components: Sequence[Job]) -> Task:
         variables = node_environment | environment.allocation_variables(self.job)
+        variables |= het_variables(het_components, self.context.settings.cluster_name)
         variables = self._with_device_variables(variables, self._gres, assigned={})
         variables |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "ENVIRONMENT": "BATCH", "HOSTNAME": self.context.node}
         variables.setdefault("TMPDIR", "/tmp")
@@ -291,8 +294,9 @@ class LocalStep:
         context = self.context
         variables = self.submitted_environment | environment.job_variables(self.job, context.settings.cluster_name)
         variables |= self._cluster_variables()
+        distinct_nodes = list(dict.fromkeys(self.layout.nodes))
         variables |= {
-            "SLURM_NODEID": str(self.node_id),
+            "SLURM_NODEID": str(distinct_nodes.index(context.node)),
             "SLURM_CPUS_ON_NODE": str(self.allocation.cpu_count),
             "SLURM_GTIDS": ",".join(map(str, self.step.ranks[self.node_id])),
             "SLURM_TOPOLOGY_ADDR": ".".join((*context.switches, context.node)),

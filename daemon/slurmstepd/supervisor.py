@@ -48,7 +48,7 @@ from batchyard.sched.model.node_commands import (
     SignalStep,
 )
 from batchyard.sched.model.node_reports import StepEnded, StepUsageSampled
-from batchyard.sched.model.step import OUT_OF_MEMORY, StepResult
+from batchyard.sched.model.step import OUT_OF_MEMORY, StepResult, step_label
 from batchyard.sched.model.telemetry import GpuReadings
 
 _decode_command = decoder(AnyStepCommand | GpuReadings)
@@ -387,7 +387,7 @@ class StepRun:
 
     def _cancellation_notice(self, cause: JobState) -> str:
         local = self._local
-        what = f"JOB {local.job.id}" if local.is_batch else f"STEP {local.job.id}.{local.step.id}"
+        what = f"JOB {local.job.id}" if local.is_batch else f"STEP {local.job.id}.{step_label(local.step.id)}"
         when = time.strftime("%Y-%m-%dT%H:%M:%S")
         return f"*** {what} ON {local.context.node} CANCELLED AT {when}{_CANCEL_CAUSES.get(cause, '')} ***"
 

@@ -13,6 +13,7 @@ from batchyard.conf.values import ranges
 from batchyard.sched.explain import pending_job, running_job
 from batchyard.sched.explain.context import ExplanationContext
 from batchyard.sched.lifecycle import arrays
+from batchyard.sched.lifecycle.lookup import find_job
 from batchyard.sched.lifecycle.restartable import restart_on_rebuild
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.explanations import Explain, Explanation, Line
@@ -44,7 +45,7 @@ def _version_of(cluster: ClusterState, job: Job) -> _JobVersion:
 
 def _explain_until_unchanged(cluster: ClusterState, caller: Identity, rpc: Explain) -> Work[Explanation]:
     while True:
-        job = _find_job(cluster, rpc.job)
+        job = _job_to_explain(cluster, rpc.job)
         cluster.auth.require_visible(caller, job)
         version = _version_of(cluster, job)
         work = _explain_copy(cluster, caller, replace(job), rpc)
@@ -75,15 +76,15 @@ def _explain_copy(cluster: ClusterState, caller: Identity, job: Job, rpc: Explai
 
 
 def _names_whole_array(cluster: ClusterState, ref: JobRef) -> bool:
-    return ref.id in cluster.arrays and not ref.tasks and ref.step is None
+    return ref.id in cluster.arrays and ref.is_bare and ref.step is None
 
 
-def _find_job(cluster: ClusterState, ref: JobRef) -> Job:
+def _job_to_explain(cluster: ClusterState, ref: JobRef) -> Job:
     """Of several tasks, one that is pending is explained; or else one that runs."""
     if _names_whole_array(cluster, ref):
         array = cluster.arrays[ref.id]
         return cluster.jobs[min(array.pending or array.running or [ref.id])]
-    jobs = arrays.find(cluster, ref) if ref.tasks else [arrays.find_one(cluster, ref)]
+    jobs = arrays.find(cluster, ref) if ref.tasks else [find_job(cluster, ref)]
     if not jobs:
         raise Refused(BAD_JOB)
     return min(jobs, key=lambda job: (job.state is not JobState.PENDING, job.finished))

@@ -10,8 +10,10 @@ from batchyard.sched.allocator.fit import fit
 from batchyard.sched.explain.context import ExplanationContext
 from batchyard.sched.lifecycle import arrays, dependency_rules, eligibility
 from batchyard.sched.lifecycle.job_transitions import REQUEUES_WITHOUT_BACKOFF
-from batchyard.sched.model.explanation_text import BECAUSE, START, first_few
+from batchyard.sched.model.explanation_text import BECAUSE, START, first_few, format_job_id
 from batchyard.sched.model.explanations import Line
+from batchyard.sched.model.job import JobState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.policy import licenses, partitions
 from batchyard.sched.policy.sched_classes import idle_nodes
 from batchyard.sched.state.dependencies import DependencyStatus
@@ -52,6 +54,14 @@ def begin_time(context: ExplanationContext) -> Iterator[Line]:
     else:
         text = f"its last {job.quick_failures} runs were all very short, so it rests until"
     yield Line(BECAUSE, text, job.not_before)
+
+
+def other_components(context: ExplanationContext) -> Iterator[Line]:
+    for other in context.cluster.components_of(context.job):
+        if other.state is not JobState.PENDING:
+            yield Line(BECAUSE, f"its component {format_job_id(other)} is still being requeued")
+        elif other.reason != PendingReason.WAITING_FOR_COMPONENT:
+            yield Line(BECAUSE, f"its component {format_job_id(other)} waits: {other.reason}")
 
 
 def batch_sched_delay(context: ExplanationContext) -> Iterator[Line]:

@@ -77,11 +77,17 @@ def explain(cluster: ClusterState, caller: Identity, job: Job, rpc: Explain) -> 
         if start.time:
             start = Line(START, "some time after", start.time)
 
+    if job.het_id:
+        lines.insert(
+            0, Line(BECAUSE, f"it starts only together with all the {job.het_size} components of job {job.het_id}")
+        )
+
     title = job_title(replace(job, pending_tasks=tasks))
     status = "can never start" if never_starts else "is waiting"
     suggestion = None
     # Any suggestion would drop the dependency, and so run the job without the results that it waits for.
-    if not (rpc.verdict_only or dead_ends.failed_parents or dead_ends.stuck_parent):
+    # A dry run tries one job by itself, and so says nothing of a heterogeneous one.
+    if not (rpc.verdict_only or job.het_id or dead_ends.failed_parents or dead_ends.stuck_parent):
         suggestion = yield from SuggestionSearch(cluster, caller, job, ref).run(never_starts)
     headline = f"{title} {status}: {job.reason}"
     return Explanation(job, headline, (*lines, start), suggestion, never_starts, dead_ends.failed_parents)

@@ -6,13 +6,13 @@ from batchyard.sched.allocator.failure import FitFailure, describe_failure
 from batchyard.sched.explain import relaxations
 from batchyard.sched.explain.option_syntax import format_changes
 from batchyard.sched.explain.relaxations import RelaxationSearch, SpecChanges
-from batchyard.sched.lifecycle import step_creation
+from batchyard.sched.lifecycle import step_creation, step_placement
 from batchyard.sched.model.explanation_text import BECAUSE, HELD_BY, START, first_few, format_job_id
 from batchyard.sched.model.explanations import Line, Suggestion
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.spec_fields import with_spec_fields
-from batchyard.sched.model.step import StepSpec
+from batchyard.sched.model.step import StepSpec, step_label
 from batchyard.sched.policy.admission import check_request
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, finish
@@ -28,7 +28,7 @@ def lines(cluster: ClusterState, job: Job, spec: StepSpec) -> Iterator[Line]:
     if job.awaiting_prolog:
         yield Line(BECAUSE, "its job is not ready yet")
         return
-    step_fit = step_creation.fit_step(cluster, job, spec, idle=spec.overlap or spec.external)
+    step_fit = step_placement.fit_step(cluster, job, spec, idle=spec.overlap or spec.external)
     if isinstance(step_fit.placement, FitFailure):
         where = f"job {format_job_id(job)}"
         yield Line(BECAUSE, describe_failure(step_fit.resolved, step_fit.placement, where, busy=True))
@@ -41,7 +41,7 @@ def lines(cluster: ClusterState, job: Job, spec: StepSpec) -> Iterator[Line]:
 def _blocking_steps(cluster: ClusterState, job: Job) -> Iterator[Line]:
     steps = cluster.allocations[job.id].steps
     for step_id, held in step_creation.blocking_steps(cluster, job):
-        yield Line(HELD_BY, f"step {format_job_id(job)}.{step_id} ({steps[step_id].spec.name}): {held}")
+        yield Line(HELD_BY, f"step {format_job_id(job)}.{step_label(step_id)} ({steps[step_id].spec.name}): {held}")
 
 
 def suggestion(cluster: ClusterState, job: Job, spec: StepSpec) -> Suggestion | None:
@@ -83,5 +83,5 @@ class _StepTrials:
             return False
         if self._must_stay_consistent and not relaxations.is_consistent(spec.request):
             return False
-        step_fit = step_creation.fit_step(self._cluster, self._job, spec, idle=spec.overlap)
+        step_fit = step_placement.fit_step(self._cluster, self._job, spec, idle=spec.overlap)
         return not isinstance(step_fit.placement, FitFailure)

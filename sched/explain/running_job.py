@@ -15,7 +15,7 @@ from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.reasons import NO_REASON
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.resources import Placement
-from batchyard.sched.model.step import EPILOG_STEP, HOOKS, Step, step_label
+from batchyard.sched.model.step import EPILOG_STEP, HOOKS, Step, step_label, step_number
 from batchyard.sched.state.slicing import finish
 
 _UNTIL = "until"  # the label of the line about the end
@@ -35,10 +35,11 @@ def explain(context: ExplanationContext) -> Explanation:
 
     suggestion = None
     if pending_steps := cluster.allocations[job.id].pending_steps:
-        first = next(iter(pending_steps.values())).spec
+        request = next(iter(pending_steps.values()))[0]
+        first = request.spec
         lines.append(Line("steps", f"{counted(len(pending_steps), 'step')} waiting, first {first.name}"))
-        lines += pending_step.lines(cluster, job, first)
-        suggestion = pending_step.suggestion(cluster, job, first)
+        lines += pending_step.lines(cluster, cluster.jobs[request.job], first)
+        suggestion = pending_step.suggestion(cluster, cluster.jobs[request.job], first)
     return Explanation(job, f"{title} is {job.shown_state.lower()}", tuple(lines), suggestion)
 
 
@@ -51,13 +52,15 @@ def explain_step(context: ExplanationContext, step_id: int) -> Explanation:
     if step_id not in HOOKS and (step := allocation.steps.get(step_id)):
         lines = (*_placement_lines(step.placement, step.start_time), _step_end_line(context, step))
         return Explanation(job, f"{title} ({step.spec.name}) is running", lines)
-    if step_id < job.next_step_id:  # it has ended
+    if step_number(step_id) < job.next_step_id:  # it has ended
         return Explanation(job)
 
     position = step_id - job.next_step_id
     if position >= len(allocation.pending_steps):
         raise Refused(BAD_JOB, f"job {format_job_id(job)} has no step {step_id}, started or waiting")
-    spec = list(allocation.pending_steps.values())[position].spec
+    request = list(allocation.pending_steps.values())[position][0]
+    job = cluster.jobs[request.job]  # the leader of a heterogeneous job has the pending steps of all its components
+    spec = request.spec
     lines = tuple(pending_step.lines(cluster, job, spec))
     return Explanation(job, f"{title} ({spec.name}) is waiting", lines, pending_step.suggestion(cluster, job, spec))
 

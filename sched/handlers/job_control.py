@@ -6,10 +6,11 @@ A JobVisitor applies each action to the jobs that the RPC names, and first check
 import heapq
 import signal
 from collections.abc import Callable
+from functools import cache
 
 from msgspec.structs import replace
 
-from batchyard.sched.handlers.targets import JobVisitor, find_running_step
+from batchyard.sched.handlers.targets import JobVisitor, find_running_steps
 from batchyard.sched.lifecycle import advance, arrays, job_transitions, step_transitions
 from batchyard.sched.lifecycle.job_transitions import RequeueCause
 from batchyard.sched.model.calls import ControlJobs, JobAction, KillJobs, NotifyJobs
@@ -30,19 +31,22 @@ from batchyard.sched.model.replies import (
     ACCESS_DENIED,
     ALREADY_DONE,
     BAD_JOB,
+    DISABLED,
     JOB_FINISHED,
     JOB_NOT_PENDING,
     JOB_PENDING,
+    NOT_WHOLE_HET_JOB,
     JobErrors,
     Refused,
     UserMessage,
 )
-from batchyard.sched.model.step import BATCH_STEP
+from batchyard.sched.model.step import BATCH_STEP, Step
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, batches
 
 MAX_NOTIFY_LENGTH = 8192  # characters; a copy goes to each job
 _ENDING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+_HOLD_ACTIONS = (JobAction.HOLD, JobAction.USER_HOLD, JobAction.RELEASE)
 _PEERS_PASSED_PER_STEP = 20  # by a job that is moved to the top
 
 
@@ -53,13 +57,34 @@ def kill_jobs(cluster: ClusterState, event: RpcReceived, rpc: KillJobs) -> Work[
     if rpc.signal is not None and rpc.signal >= signal.NSIG:
         raise Refused("Invalid signal number")
 
-    def kill(job: Job, ref: JobRef) -> None:
-        if ref.step is None:
-            _kill_job(cluster, job, ref, rpc, event.caller)
-        else:
-            _kill_step(cluster, job, ref.step, rpc)
+    targets = _widen_to_het_jobs(cluster, rpc.targets) if rpc.signal is None else rpc.targets
 
-    return JobVisitor(cluster, event.caller, kill).each_record_pending_first(rpc.targets)
+    @cache
+    def named_ids() -> set[int]:
+        return {ref.record_id for ref in targets if ref.step is None}
+
+    def kill(job: Job, ref: JobRef) -> None:
+        if ref.step is not None:
+            for step in find_running_steps(cluster, job, ref.step):
+                _kill_step(cluster, job, step, rpc)
+        elif job.follows_leader and job.state is JobState.PENDING and job.het_id not in named_ids():
+            raise Refused(NOT_WHOLE_HET_JOB)
+        else:
+            _kill_job(cluster, job, ref, rpc, event.caller)
+
+    return JobVisitor(cluster, event.caller, kill).each_record_pending_first(targets)
+
+
+def _widen_to_het_jobs(cluster: ClusterState, targets: tuple[JobRef, ...]) -> tuple[JobRef, ...]:
+    """Under whole_hetjob, the bare id of any component stands for them all."""
+    if "whole_hetjob" not in cluster.settings.scheduler_parameters:
+        return targets
+
+    def widen(ref: JobRef) -> JobRef:
+        job = cluster.jobs.get(ref.id)
+        return JobRef(job.het_id) if job and job.het_id and ref == JobRef(job.id) else ref
+
+    return tuple(map(widen, targets))
 
 
 def _kill_job(cluster: ClusterState, job: Job, ref: JobRef, rpc: KillJobs, caller: Identity) -> None:
@@ -77,8 +102,7 @@ def _kill_job(cluster: ClusterState, job: Job, ref: JobRef, rpc: KillJobs, calle
         raise Refused(JOB_PENDING)
 
 
-def _kill_step(cluster: ClusterState, job: Job, step_id: int, rpc: KillJobs) -> None:
-    step = find_running_step(cluster, job, step_id)
+def _kill_step(cluster: ClusterState, job: Job, step: Step, rpc: KillJobs) -> None:
     if step.id == BATCH_STEP and (rpc.signal is None or rpc.signal in _ENDING_SIGNALS):
         _bar_retry(cluster, job)
     if rpc.signal is None:
@@ -123,9 +147,12 @@ def control_jobs(cluster: ClusterState, event: RpcReceived, rpc: ControlJobs) ->
 
     def apply(job: Job, ref: JobRef) -> None:
         _require_whole_job(ref, rpc.action)
+        if job.follows_leader and rpc.action not in _HOLD_ACTIONS:  # the other actions reach it through its leader
+            raise Refused(NOT_WHOLE_HET_JOB)
         _ACTIONS[rpc.action](cluster, job, event.caller)
 
-    return JobVisitor(cluster, event.caller, apply).each_task(rpc.targets)
+    targets = _widen_to_het_jobs(cluster, rpc.targets) if rpc.action in _HOLD_ACTIONS else rpc.targets
+    return JobVisitor(cluster, event.caller, apply).each_task(targets)
 
 
 def _require_whole_job(ref: JobRef, action: JobAction) -> None:
@@ -166,22 +193,24 @@ def _release(cluster: ClusterState, job: Job, caller: Identity) -> None:
 
 
 def _requeue(cluster: ClusterState, job: Job, caller: Identity) -> None:
-    _require_requeueable(job)
+    _require_requeueable(cluster, job)
     job_transitions.requeue(cluster, job, RequeueCause.REQUESTED, job.held)
 
 
 def _requeue_and_hold(cluster: ClusterState, job: Job, caller: Identity) -> None:
-    _require_requeueable(job)
+    _require_requeueable(cluster, job)
     job_transitions.requeue(cluster, job, RequeueCause.REQUESTED, _hold_by(cluster, job, caller))
 
 
-def _require_requeueable(job: Job) -> None:
+def _require_requeueable(cluster: ClusterState, job: Job) -> None:
+    if len(cluster.components_of(job)) < job.het_size:  # they are being purged
+        raise Refused(BAD_JOB)
     if job.spec.kind is not JobKind.BATCH:
         raise Refused("Only batch jobs are accepted or processed")
     if job.state is JobState.PENDING:
         raise Refused(JOB_PENDING)
     if not job.spec.requeue:
-        raise Refused("Requested operation is presently disabled", f"job {job.id} was submitted with --no-requeue")
+        raise Refused(DISABLED, f"job {job.id} was submitted with --no-requeue")
 
 
 def _suspend(cluster: ClusterState, job: Job, caller: Identity) -> None:
@@ -189,7 +218,9 @@ def _suspend(cluster: ClusterState, job: Job, caller: Identity) -> None:
     _require_active(job)
     if job.state is JobState.SUSPENDED:
         raise Refused("Job is current not running")
-    job_transitions.suspend(cluster, job)
+    for component in cluster.components_of(job):
+        if component.state is JobState.RUNNING:
+            job_transitions.suspend(cluster, component)
 
 
 def _resume(cluster: ClusterState, job: Job, caller: Identity) -> None:
@@ -197,7 +228,9 @@ def _resume(cluster: ClusterState, job: Job, caller: Identity) -> None:
     _require_active(job)
     if job.state is not JobState.SUSPENDED:
         raise Refused("Job is current not suspended")
-    job_transitions.resume(cluster, job)
+    for component in cluster.components_of(job):
+        if component.state is JobState.SUSPENDED:
+            job_transitions.resume(cluster, component)
 
 
 def _require_right_to_suspend(cluster: ClusterState, job: Job, caller: Identity) -> None:

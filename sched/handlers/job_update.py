@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from batchyard.sched.handlers.targets import JobVisitor, find_running_step
+from batchyard.sched.handlers.targets import JobVisitor, find_running_steps
 from batchyard.sched.lifecycle import dependencies, dependency_rules, step_transitions
 from batchyard.sched.model.calls import UpdateJobs
 from batchyard.sched.model.events import RpcReceived, SaveStep
 from batchyard.sched.model.job import ADMIN_HOLD, NOT_HELD, USER_HOLD, Identity, Job, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, JOB_NOT_PENDING, JobErrors, Refused
 from batchyard.sched.model.spec_fields import REQUEST_FIELDS, spec_field, with_spec_fields
-from batchyard.sched.policy import admission
+from batchyard.sched.policy import admission, het_jobs
 from batchyard.sched.policy.partitions import BAD_TIME_LIMIT
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
@@ -65,11 +65,11 @@ def update_jobs(cluster: ClusterState, event: RpcReceived, rpc: UpdateJobs) -> W
 def _update_step(cluster: ClusterState, job: Job, step_id: int, rpc: UpdateJobs, fields: set[str]) -> None:
     if fields - {"time_limit"}:
         raise Refused("Only a step's time limit can be updated")
-    step = find_running_step(cluster, job, step_id)
-    time_limit = _extended_limit(step.spec.time_limit, rpc.extend_by) if rpc.extend_by else rpc.spec.time_limit
-    step.spec = replace(step.spec, time_limit=time_limit or 0)
-    cluster.effects.append(SaveStep(step))
-    step_transitions.send_to_nodes(cluster, step, step_transitions.desired_state(cluster, job, step))
+    for step in find_running_steps(cluster, job, step_id):
+        time_limit = _extended_limit(step.spec.time_limit, rpc.extend_by) if rpc.extend_by else rpc.spec.time_limit
+        step.spec = replace(step.spec, time_limit=time_limit or 0)
+        cluster.effects.append(SaveStep(step))
+        step_transitions.send_to_nodes(cluster, step, step_transitions.desired_state(cluster, job, step))
 
 
 def _extended_limit(time_limit: int | None, seconds: int) -> int:
@@ -116,6 +116,8 @@ def _checked_spec(cluster: ClusterState, job: Job, rpc: UpdateJobs, fields: set[
         spec = replace(spec, time_limit=_extended_limit(job.time_limit, rpc.extend_by))
     if not cluster.auth.is_operator(caller):
         _refuse_privileged_changes(job, spec, fields)
+    if job.follows_leader:
+        spec = het_jobs.as_later_component(spec, cluster.jobs.get(job.het_id, job).spec)
     if "dependencies" in fields:
         dependency_rules.check_dependencies(cluster, spec, job)
     if not is_pending:

@@ -9,7 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from batchyard.sched.handlers.targets import split_reference
-from batchyard.sched.lifecycle import arrays
+from batchyard.sched.lifecycle.lookup import find_job, find_jobs
 from batchyard.sched.lifecycle.node_transitions import node_state
 from batchyard.sched.model.calls import JobFilter, ListJobHistory, ListJobs, ListLicenses, ListNodes, ReadConfig
 from batchyard.sched.model.events import RpcReceived
@@ -49,7 +49,7 @@ def _named_jobs(cluster: ClusterState, refs: tuple[JobRef, ...]) -> Iterator[lis
     seen: set[int] = set()
     for ref in refs:
         for piece in split_reference(cluster, ref):
-            found = arrays.find(cluster, piece)
+            found = find_jobs(cluster, piece)
             if not found:
                 yield []
             for batch in batches(found, JOBS_PER_PART):
@@ -108,7 +108,7 @@ def restrict_history(cluster: ClusterState, caller: Identity, rpc: ListJobHistor
 
 def find_job_to_read(cluster: ClusterState, caller: Identity, ref: JobRef) -> Job:
     """The job whose script the caller asks for. Only its owner and operators may read that."""
-    job = arrays.find_one(cluster, ref)
+    job = find_job(cluster, ref)
     if not cluster.auth.is_operator(caller):
         cluster.auth.require_owner(caller, job)
     return job

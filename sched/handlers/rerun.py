@@ -61,6 +61,8 @@ def _check_record(cluster: ClusterState, caller: Identity, job: Job) -> None:
         raise Refused(ACCESS_DENIED, f"job {job.id} belongs to {job.owner.name}")
     if job.spec.kind is not JobKind.BATCH:
         raise Refused("Only batch jobs are accepted or processed")
+    if job.het_id:
+        raise Refused(BAD_ARGUMENT, f"job {job.het_id} is heterogeneous: requeue it with scontrol, or submit it again")
 
 
 def _is_still_to_do(job: Job, run: EndedRun) -> bool:

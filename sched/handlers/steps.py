@@ -2,44 +2,75 @@
 
 from copy import copy
 
-from batchyard.sched.lifecycle import arrays, step_creation, step_transitions
-from batchyard.sched.model.calls import CreateStep, StatSteps
+from batchyard.sched.lifecycle import step_creation, step_transitions
+from batchyard.sched.lifecycle.lookup import find_job
+from batchyard.sched.model.calls import CreateStep, StatSteps, StepComponent
 from batchyard.sched.model.events import RpcReceived, SavePayloads, SendToNode
-from batchyard.sched.model.job import Job, JobRef, JobState
+from batchyard.sched.model.job import MAX_HET_COMPONENTS, Job, JobRef, JobState
 from batchyard.sched.model.node_commands import SampleStepUsage
-from batchyard.sched.model.replies import ACCESS_DENIED, ALREADY_DONE, JOB_PENDING, JobsReply, Refused
-from batchyard.sched.model.step import HOOKS
+from batchyard.sched.model.payload import split_by_component
+from batchyard.sched.model.replies import (
+    ACCESS_DENIED,
+    ALREADY_DONE,
+    BAD_ARGUMENT,
+    DISABLED,
+    JOB_PENDING,
+    JobsReply,
+    Refused,
+)
+from batchyard.sched.model.step import HOOKS, names_step
 from batchyard.sched.policy import admission
 from batchyard.sched.state.allocation import StatRequest, StepRequest
 from batchyard.sched.state.cluster import ClusterState
 
 
 def create_step(cluster: ClusterState, event: RpcReceived, rpc: CreateStep) -> None:
-    job = arrays.find_one(cluster, JobRef(rpc.job))
+    job = find_job(cluster, JobRef(rpc.job))
     cluster.auth.require_owner(event.caller, job)
     if event.caller.uid != job.owner.uid:  # not even a superuser
         raise Refused(ACCESS_DENIED, f"only {job.owner.name} may start a step in job {job.id}")
     allocation = cluster.allocations.get(job.id)
-    if allocation and rpc.token in allocation.step_of_token:  # this RPC is a retry
+    if allocation and rpc.token in allocation.step_of_token:  # this RPC is a retry, or follows a later component
         step_creation.attach_srun(cluster, event.rpc_id, allocation.step_of_token[rpc.token])
         return
-    if not job.active:
+    if rpc.must_exist or not job.active:
         raise Refused(JOB_PENDING if job.state is JobState.PENDING else ALREADY_DONE)
-    admission.admit_step(cluster, rpc.spec)
-    step_creation.start_or_queue(cluster, job, event.rpc_id, StepRequest(rpc.spec, rpc.token, event.payload))
-    cluster.effects.append(SavePayloads(job.id, event.payload))
+
+    components = [StepComponent(rpc.token, rpc.job, rpc.spec), *rpc.later_components]
+    if rpc.later_components:
+        _check_components(cluster, job, components)
+    requests = []
+    for component, payload in zip(components, split_by_component(event.payload, len(components)), strict=True):
+        admission.admit_step(cluster, component.spec)
+        requests.append(StepRequest(component.job, component.spec, component.token, payload))
+    step_creation.start_or_queue(cluster, event.rpc_id, requests)
+    cluster.effects.extend(SavePayloads(request.job, request.payload) for request in requests)
+
+
+def _check_components(cluster: ClusterState, job: Job, components: list[StepComponent]) -> None:
+    """A heterogeneous step runs in distinct components of a heterogeneous job, or all within one other job."""
+    job_ids = {component.job for component in components}
+    if len(components) > MAX_HET_COMPONENTS:
+        raise Refused(BAD_ARGUMENT, f"a step has at most {MAX_HET_COMPONENTS} components")
+    if any(component.spec.interactive or component.spec.ends_job for component in components):
+        raise Refused(BAD_ARGUMENT, "a heterogeneous step is not interactive, and does not end its job")
+    if not job_ids.issubset(job.het_ids or [job.id]) or (job.het_id and len(job_ids) < len(components)):
+        raise Refused(BAD_ARGUMENT, f"each component of the step needs its own component of job {job.het_id or job.id}")
+    if job.het_id and "disable_hetjob_steps" in cluster.settings.scheduler_parameters:
+        raise Refused(DISABLED, "disable_hetjob_steps keeps each step within one component of its job")
 
 
 def stat_steps(cluster: ClusterState, event: RpcReceived, rpc: StatSteps) -> JobsReply | None:
     """Ask the nodes what the job's running steps have used so far. `step_results.on_usage_sample` replies."""
-    job = arrays.find_one(cluster, rpc.job)
+    job = find_job(cluster, rpc.job)
     cluster.auth.require_manager(event.caller, job)
     allocation = cluster.allocations.get(job.id)
     if not allocation:
         return JobsReply([job])
     request = StatRequest(steps={}, unanswered=set())
     for step in allocation.steps.values():
-        if step.id in HOOKS or rpc.job.step not in (None, step.id):
+        is_named = rpc.job.step is None or names_step(rpc.job.step, step.id)
+        if step.id in HOOKS or not is_named:
             continue
         request.steps[step.id] = copy(step)
         for name in step.unfinished_nodes:

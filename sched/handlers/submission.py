@@ -6,13 +6,15 @@ that has none is cancelled at its deadline in `waiters.attach_deadlines`.
 
 from msgspec.structs import replace
 
+from batchyard.conf.values.dependency import Dependencies
 from batchyard.sched.lifecycle import arrays, dependency_rules, job_transitions, notifications
+from batchyard.sched.lifecycle.lookup import find_job
 from batchyard.sched.model.calls import AttachToJob, CompleteAllocation, LookUpAllocation, SubmitJob, WaitForJob
 from batchyard.sched.model.events import RpcReceived, SavePayloads
-from batchyard.sched.model.job import USER_HOLD, Job, JobKind, JobRef, JobSpec, JobState
+from batchyard.sched.model.job import USER_HOLD, Identity, Job, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.payload import kept_in_history
 from batchyard.sched.model.replies import Done, JobEnded, JobSubmitted, JobUpdate
-from batchyard.sched.policy import admission, selectors
+from batchyard.sched.policy import het_jobs, selectors
 from batchyard.sched.state.cluster import ClusterState
 
 FIRST_ATTACH_TIMEOUT = 15  # seconds after the submission; the command attaches at once, unless it was killed
@@ -20,36 +22,48 @@ REATTACH_TIMEOUT = 120  # seconds for the command to find its job again, after a
 
 
 def submit_job(cluster: ClusterState, event: RpcReceived, rpc: SubmitJob) -> JobSubmitted:
-    """Admit a new job and make its record. `advance` then queues it."""
+    """Admit a new job, and make its record or one for each of its components. `advance` then queues it."""
     caller = event.caller
     earlier_id = cluster.job_of_token.get(rpc.token)
     if earlier_id and cluster.jobs[earlier_id].owner.uid == caller.uid:  # this RPC is a retry
         return JobSubmitted(earlier_id)
-    if _has_privileged_options(rpc.spec):
+    requested = (rpc.spec, *rpc.later_components)
+    if any(map(_has_privileged_options, requested)):
         cluster.auth.require_operator(caller)
-    arrays.require_queue_space(cluster, 1)
-    held = rpc.spec.hold or rpc.spec.priority == 0
-    spec = admission.admit(cluster, rpc.spec, caller, held)
-    unmet_dependencies = spec.dependencies
-    if spec.dependencies.items:
-        dependency_rules.check_dependencies(cluster, spec)
-        unmet_dependencies = dependency_rules.initially_unmet(cluster, spec.dependencies)
+    arrays.require_queue_space(cluster, len(requested))
+    specs = het_jobs.admit_components(cluster, requested, caller)
+    for spec in specs:
+        if spec.dependencies.items:
+            dependency_rules.check_dependencies(cluster, spec)
 
-    job = Job(cluster.new_job_id(), spec, caller, cluster.now, rpc.token, event.payload)
+    unmet = [dependency_rules.initially_unmet(cluster, spec.dependencies) for spec in specs]  # before any id is issued
+    jobs = [_new_job(cluster, spec, caller, each) for spec, each in zip(specs, unmet, strict=True)]
+    leader = jobs[0]
+    leader.token = rpc.token
+    leader.payload = event.payload
+    if leader.spec.kind is JobKind.ATTACHED:
+        cluster.waiters.attach_deadlines[leader.id] = cluster.now + FIRST_ATTACH_TIMEOUT
+    cluster.effects.append(SavePayloads(leader.id, event.payload, kept_in_history(event.payload)))
+    for job in jobs:
+        if len(jobs) > 1:
+            job.het_id = leader.id
+            job.het_size = len(jobs)
+        cluster.add_job(job)
+        cluster.statistics.count_submission(cluster.now, job)
+        cluster.job_changed(job, f"submitted by {caller.name}")
+    return JobSubmitted(leader.id, warning="" if leader.held else selectors.no_match_warning(cluster, leader.spec))
+
+
+def _new_job(cluster: ClusterState, spec: JobSpec, owner: Identity, unmet_dependencies: Dependencies) -> Job:
+    job = Job(cluster.new_job_id(), spec, owner, cluster.now)
     job.unmet_dependencies = unmet_dependencies
     job.not_before = spec.begin
-    if held:
+    if spec.is_submitted_held:
         job.held = USER_HOLD
     if spec.array:
         job.array_id = job.id
         job.pending_tasks = spec.array
-    if spec.kind is JobKind.ATTACHED:
-        cluster.waiters.attach_deadlines[job.id] = cluster.now + FIRST_ATTACH_TIMEOUT
-    cluster.add_job(job)
-    cluster.statistics.count_submission(cluster.now, job)
-    cluster.effects.append(SavePayloads(job.id, event.payload, kept_in_history(event.payload)))
-    cluster.job_changed(job, f"submitted by {caller.name}")
-    return JobSubmitted(job.id, warning="" if held else selectors.no_match_warning(cluster, spec))
+    return job
 
 
 def _has_privileged_options(spec: JobSpec) -> bool:
@@ -67,7 +81,7 @@ def attach_to_job(cluster: ClusterState, event: RpcReceived, rpc: AttachToJob) -
 
 
 def wait_for_job(cluster: ClusterState, event: RpcReceived, rpc: WaitForJob) -> JobEnded | None:
-    job = arrays.find_one(cluster, JobRef(rpc.job))
+    job = find_job(cluster, JobRef(rpc.job))
     cluster.auth.require_visible(event.caller, job)
     reply = notifications.job_ended_reply(cluster, job)
     if not reply:
@@ -110,6 +124,6 @@ def on_job_rpc_closed(cluster: ClusterState, rpc_id: int, job: Job, client_exite
 
 
 def _find_own_job(cluster: ClusterState, event: RpcReceived, ref: JobRef) -> Job:
-    job = arrays.find_one(cluster, ref)
+    job = find_job(cluster, ref)
     cluster.auth.require_owner(event.caller, job)
     return job

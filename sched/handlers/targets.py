@@ -14,9 +14,10 @@ from msgspec.structs import replace
 
 from batchyard.conf.values import ranges
 from batchyard.sched.lifecycle import arrays
+from batchyard.sched.lifecycle.lookup import find_jobs
 from batchyard.sched.model.job import Identity, Job, JobRef, JobState
 from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JobErrors, Refusal, Refused
-from batchyard.sched.model.step import HOOKS, Step
+from batchyard.sched.model.step import HOOKS, Step, names_step, step_number
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
@@ -45,11 +46,14 @@ class _PostponedJob(NamedTuple):
     ref: JobRef
 
 
-def find_running_step(cluster: ClusterState, job: Job, step_id: int) -> Step:
-    """The step that a target names. Users cannot name a prolog or an epilog."""
-    if job.holds_nodes and step_id not in HOOKS and (step := cluster.allocations[job.id].steps.get(step_id)):
-        return step
-    has_existed = 0 <= step_id < job.next_step_id
+def find_running_steps(cluster: ClusterState, job: Job, step_id: int) -> list[Step]:
+    """The step that a target names, or its components. Users cannot name a prolog or an epilog."""
+    running = cluster.allocations[job.id].steps if job.holds_nodes and step_id not in HOOKS else {}
+    if step_id in running:
+        return [running[step_id]]
+    if components := [step for step in running.values() if names_step(step_id, step.id)]:
+        return components
+    has_existed = 0 <= step_number(step_id) < job.next_step_id
     raise Refused(ALREADY_DONE if has_existed else BAD_JOB)
 
 
@@ -132,7 +136,7 @@ class JobVisitor:
     def _records_of(self, target: JobRef) -> Iterator[tuple[Job | None, JobRef]]:
         """Each record, with the part of the target that names it. A look-up that finds nothing is a step too."""
         for ref in split_reference(self._cluster, target):
-            found = arrays.find(self._cluster, ref)
+            found = find_jobs(self._cluster, ref)
             if not found:
                 yield None, ref
             for job in self._current_records(found, ref):

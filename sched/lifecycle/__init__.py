@@ -5,7 +5,9 @@ The modules on the way of a job, in reading order:
     job_transitions    A job's phases, the table of legal transitions, and every cause of a requeue.
     advance            Does what each changed job's phase calls for.
     eligibility        Queues a pending job, or gives the reason why it must wait.
-    step_creation      Fits a new step into its job, or keeps it pending.
+    lookup             Finds the records that a user names.
+    step_creation      Starts a new step, or keeps it pending.
+    step_placement     Fits a step into its job.
     step_transitions   A step's launch, its phases, and the commands to its nodes.
     step_results       What follows from a node's report that a step has ended.
     notifications      Mail, --notify, the warning signal, and replies to the commands that wait.

@@ -14,6 +14,8 @@ The code tests the flags from which `Job.phase` is worked out, since a suspended
 will resume in: `configuring` for CONFIGURING, `awaiting_prolog` for that and PROLOG, and `completing` for COMPLETING
 and REQUEUING. `active` covers CONFIGURING, PROLOG, RUNNING and SUSPENDED.
 
+The leader of a heterogeneous job leaves PROLOG last, and its components are purged together.
+
 A job passes through as many phases as it can in one call. It then gets a timer for the next time at which it needs to
 be advanced, and those who wait on it are told.
 
@@ -119,6 +121,8 @@ def _advance(cluster: ClusterState, job: Job, record_changed: bool) -> None:
         if job.array_id and cluster.arrays[job.array_id].throttled_classes:
             arrays.apply_throttle(cluster, job.array_id)
         notifications.notify_waiters(cluster, job)
+    if job.het_id:
+        _recheck_components(cluster, job, record_changed or changed_just_now)
 
     if job.finished:
         attach_deadlines.pop(job.id, None)
@@ -126,6 +130,17 @@ def _advance(cluster: ClusterState, job: Job, record_changed: bool) -> None:
     elif attach_deadline := attach_deadlines.get(job.id):
         wake_time = min(attach_deadline, wake_time or attach_deadline)
     cluster.timers.set(job.id, wake_time)
+
+
+def _recheck_components(cluster: ClusterState, job: Job, record_changed: bool) -> None:
+    """Have those components of the job's heterogeneous job advanced that may be waiting for this one."""
+    if job.follows_leader and (allocation := cluster.allocations.get(job.het_id)):
+        allocation.retry_pending_steps = bool(allocation.pending_steps)
+        cluster.recheck(job.het_id)
+    if record_changed and job.finished:
+        for job_id in job.het_ids:
+            if job_id != job.id:
+                cluster.recheck(job_id)
 
 
 def _advance_active(cluster: ClusterState, job: Job) -> float | None:
@@ -137,9 +152,9 @@ def _advance_active(cluster: ClusterState, job: Job) -> float | None:
             return None
         job_transitions.on_nodes_powered_up(cluster, job)
         step_transitions.launch_prolog(cluster, job)
-    if job.awaiting_prolog and PROLOG_STEP not in allocation.steps:
+    if job.awaiting_prolog and PROLOG_STEP not in allocation.steps and not _awaits_other_components(cluster, job):
         job_transitions.on_prologs_ended(cluster, job)
-        if job.spec.kind is JobKind.BATCH:
+        if job.spec.kind is JobKind.BATCH and not job.follows_leader:
             step_transitions.launch_script(cluster, job)
     if is_suspended:
         return None
@@ -154,6 +169,10 @@ def _advance_active(cluster: ClusterState, job: Job) -> float | None:
     next_warning_time = notifications.send_time_limit_warnings(cluster, job)
     next_idle_check = notifications.notify_of_idle_gpu(cluster, job) if job.spec.notify and job.active else None
     return min(filter(None, (kill_time, next_warning_time, next_idle_check)), default=None)
+
+
+def _awaits_other_components(cluster: ClusterState, job: Job) -> bool:
+    return job.id == job.het_id and any(each.awaiting_prolog for each in cluster.components_of(job) if each is not job)
 
 
 def _may_have_ended_in_time(cluster: ClusterState, job: Job) -> bool:
@@ -191,10 +210,12 @@ def _advance_finished(cluster: ClusterState, job: Job) -> float | None:
     """Purge the job from memory if its time has come. Otherwise return that time, if there is one."""
     is_cancelled_task_range = job.pending_tasks and job.id != job.array_id
     if not is_cancelled_task_range:  # those never started, and go at once
-        if not cluster.settings.min_job_age:
+        components = cluster.components_of(job)
+        if not cluster.settings.min_job_age or not all(each.finished for each in components):
             return None
+        end_time = max(each.end_time for each in components)
         after_restart = _KEEP_FOR_RESUBMISSION if job.submit_time < cluster.boot_time else _KEEP_AFTER_RESTART
-        purge_time = max(job.end_time + cluster.settings.min_job_age, cluster.boot_time + after_restart)
+        purge_time = max(end_time + cluster.settings.min_job_age, cluster.boot_time + after_restart)
         if cluster.now < purge_time:
             return purge_time
     if job.array_id:

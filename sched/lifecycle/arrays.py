@@ -18,7 +18,7 @@ from batchyard.conf.values import ranges
 from batchyard.conf.values.ranges import Ranges
 from batchyard.sched.model.job import SUCCESS, Exit, Job, JobRef
 from batchyard.sched.model.reasons import PendingReason
-from batchyard.sched.model.replies import BAD_ARRAY, BAD_JOB, Refused
+from batchyard.sched.model.replies import BAD_ARRAY, Refused
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import Blocked
 from batchyard.sched.state.timeline import BackfillReservation
@@ -80,11 +80,8 @@ def require_queue_space(cluster: ClusterState, new_records: int) -> None:
 
 
 def find(cluster: ClusterState, ref: JobRef) -> list[Job]:
-    """The records that hold the named jobs. Where tasks are named, meta records come last, and may hold others too."""
-    if ref.id not in cluster.arrays:
-        job = cluster.jobs.get(ref.id)
-        return [job] if job and not ref.tasks else []
-    if not ranges.is_well_formed(ref.tasks):
+    """The records of the named tasks, or of all. Where tasks are named, meta records come last, and may hold others."""
+    if ref.id not in cluster.arrays or not ranges.is_well_formed(ref.tasks):
         return []
     if ranges.count_spans(ref.tasks) > ranges.MAX_SPANS:
         raise Refused(BAD_ARRAY, f"this request may name at most {ranges.MAX_SPANS} separate tasks or ranges")
@@ -103,16 +100,6 @@ def find(cluster: ClusterState, ref: JobRef) -> list[Job]:
         if _overlap(meta.pending_tasks, ref.tasks):
             found.append(meta)
     return found
-
-
-def find_one(cluster: ClusterState, ref: JobRef) -> Job:
-    """The first record that `ref` names. Here a bare id is that of one record, even where it is also an array's."""
-    if not ref.tasks:
-        if ref.id in cluster.jobs:
-            return cluster.jobs[ref.id]
-    elif found := find(cluster, ref):
-        return found[0]
-    raise Refused(BAD_JOB)
 
 
 def record_of_task(cluster: ClusterState, array_id: int, task: int) -> Job | None:

@@ -6,10 +6,12 @@
 2. That of its first partition, if none of its partitions lets it queue.
 3. The delay of new batch jobs under batch_sched_delay.
 
+The components of a heterogeneous job are queued all or none, side by side, at the place of the one that would be last.
+
 The reasons of a job in the queue, such as Resources and Priority, come from the scheduling passes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -39,10 +41,71 @@ class QueueEntries(NamedTuple):
     valid_until: float | None  # when it falls back to another selector, or stops waiting for its switches
 
 
-def review(cluster: ClusterState, job: Job) -> float | None:
-    """Bring a pending job's reason and its place in the queue up to date. Return when to review it again.
+class _Eligibility(NamedTuple):
+    reason: str | None  # why the job may not queue, if it may not
+    open_partitions: list[str]
+    change_times: tuple[float | None, ...]  # when time alone may change this
 
-    This also ends a job that can no longer meet its deadline, cancels one whose dependency has failed if it asked for
+
+def review(cluster: ClusterState, job: Job) -> float | None:
+    """Bring a pending job's reason and its place in the queue up to date. Return when to review it again."""
+    if job.het_id:
+        return _review_components(cluster, job)
+    eligibility = _assess(cluster, job)
+    if not eligibility:
+        return None
+    if eligibility.reason:
+        _keep_out_of_queue(cluster, job, eligibility.reason)
+        return _next_time(cluster, eligibility.change_times)
+    entries, valid_until = queue_entries(cluster, job, eligibility.open_partitions, update_queue_priority)
+    _enqueue(cluster, job, entries)
+    return _next_time(cluster, (*eligibility.change_times, valid_until))
+
+
+def _review_components(cluster: ClusterState, job: Job) -> float | None:
+    """The first pending component of a heterogeneous job is reviewed for all. After a requeue, some may be late."""
+    pending = [each for each in cluster.components_of(job) if each.state is JobState.PENDING]
+    if job is not pending[0]:
+        cluster.recheck(pending[0].id)
+        return None
+    assessed = []
+    for component in pending:
+        eligibility = _assess(cluster, component)
+        if not eligibility:  # all have ended with it
+            return None
+        assessed.append((component, eligibility))
+    times = [time for _, eligibility in assessed for time in eligibility.change_times]
+
+    if len(pending) < job.het_size or any(eligibility.reason for _, eligibility in assessed):
+        for component, eligibility in assessed:
+            _keep_out_of_queue(cluster, component, eligibility.reason or PendingReason.WAITING_FOR_COMPONENT)
+        return _next_time(cluster, times)
+
+    own_places = [
+        queue_entries(cluster, component, eligibility.open_partitions, update_queue_priority)
+        for component, eligibility in assessed
+    ]
+    last_place = max(min(sort_key for sort_key, _ in each.entries) for each in own_places)
+    for component, (entries, valid_until) in zip(pending, own_places, strict=True):
+        sort_key = last_place._replace(job_id=component.id)
+        _enqueue(cluster, component, [(sort_key, class_key) for _, class_key in entries])
+        times.append(valid_until)
+    return _next_time(cluster, times)
+
+
+def _next_time(cluster: ClusterState, times: Iterable[float | None]) -> float | None:
+    return min((time for time in times if time and time > cluster.now), default=None)
+
+
+def _keep_out_of_queue(cluster: ClusterState, job: Job, reason: str) -> None:
+    cluster.queue.remove(job.id)
+    job.reason = reason
+
+
+def _assess(cluster: ClusterState, job: Job) -> _Eligibility | None:
+    """Whether the job may queue; None if it has ended instead.
+
+    This ends a job that can no longer meet its deadline, cancels one whose dependency has failed if it asked for
     that, and gives the job the time limit that it would have in its first partition.
     """
     spec = job.spec
@@ -75,17 +138,8 @@ def review(cluster: ClusterState, job: Job) -> float | None:
     if not reason and deferral_end > cluster.now:
         reason = PendingReason.SCHED_DEFER
 
-    if reason:
-        cluster.queue.remove(job.id)
-        job.reason = reason
-        entries_valid_until = None
-    else:
-        entries_valid_until = _enqueue(cluster, job, open_partitions)
-        job.reason = cluster.queue.reason(job.id)
-
     _, switch_wait_end = topology.with_switches_in_force(cluster, job, spec.request)
-    times = (latest_start, job.not_before, deferral_end, entries_valid_until, switch_wait_end)
-    return min((time for time in times if time and time > cluster.now), default=None)
+    return _Eligibility(reason, open_partitions, (latest_start, job.not_before, deferral_end, switch_wait_end))
 
 
 def _on_dependency_failed(cluster: ClusterState, job: Job) -> None:
@@ -159,15 +213,13 @@ def _reason_for_no_fit(cluster: ClusterState, job: Job, partition: PartitionConf
     return violation.reason if violation else PendingReason.BAD_CONSTRAINTS
 
 
-def _enqueue(cluster: ClusterState, job: Job, partition_names: list[str]) -> float | None:
-    """Put the job in the queue of these partitions. Return when its entries there go out of date."""
+def _enqueue(cluster: ClusterState, job: Job, entries: list[tuple[SortKey, JobClassKey]]) -> None:
     if len(job.spec.request.select) > 1:
         cluster.selector_fallback_jobs.add(job.id)
-    entries, valid_until = queue_entries(cluster, job, partition_names, update_queue_priority)
     cluster.queue.place(job.id, entries)
     if job.array_id and job.spec.array_throttle:
         arrays.on_throttled_task_queued(cluster, job)
-    return valid_until
+    job.reason = cluster.queue.reason(job.id)
 
 
 def queue_entries(
@@ -209,6 +261,6 @@ def _policy_key(job: Job) -> tuple[object, ...]:
     key: tuple[object, ...] = (job.owner, spec.account, spec.qos, spec.reservation, spec.warning)
     if job.array_id and spec.array_throttle:
         key += (job.array_id, spec.array_throttle)
-    if job.nomination:  # it waits for its victims, and the jobs that are like it must not wait behind it
+    if job.nomination or job.het_id:  # the jobs that are like it need not wait for its victims or its other components
         key += (job.id,)
     return key

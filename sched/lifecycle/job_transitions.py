@@ -12,6 +12,8 @@ and `rerun`. In the core, only this module writes the fields from which `Job.pha
 Most transitions only change the record. advance.py then does what the new phase calls for, such as launching the script
 or stopping the steps, and makes the transitions that no request or report causes.
 
+The components of a heterogeneous job are requeued together, and mostly end together (`_ending_together`).
+
 Invariants:
 - A job holds its nodes in every phase but PENDING and FINISHED.
 - The first cause of an end stands. Only a requeue, and a cancellation during a requeue, replace it.
@@ -128,6 +130,8 @@ _FIELDS_KEPT_ON_REQUEUE = (
     "failure",
     "unmet_dependencies",  # a job that was cancelled before it could start may have some
     "met_aftercorr",
+    "het_id",
+    "het_size",
     "array_id",
     "task_id",
     "pending_tasks",
@@ -263,10 +267,30 @@ def end(cluster: ClusterState, job: Job, state: JobState, reason: str = NO_REASO
     A job that exits during the grace time of its preemption counts as preempted instead, and so may be requeued. One
     that has a retry left for such an end is requeued too.
     """
-    cancels_requeue = job.completing and job.state is JobState.REQUEUED and state is JobState.CANCELLED
-    if job.finished or (job.completing and not cancels_requeue):
+    if not _can_end(job, state):
         return
-    job.exit = exit or job.exit
+    exit = exit or job.exit
+    for component in _ending_together(cluster, job, state, reason):
+        if _can_end(component, state):
+            component.exit = exit
+            component.cancelled_by = job.cancelled_by
+            _end_component(cluster, component, state, reason)
+
+
+def _can_end(job: Job, state: JobState) -> bool:
+    cancels_requeue = job.completing and job.state is JobState.REQUEUED and state is JobState.CANCELLED
+    return cancels_requeue or not (job.finished or job.completing)
+
+
+def _ending_together(cluster: ClusterState, job: Job, state: JobState, reason: str) -> list[Job]:
+    """A later component that runs is cancelled, or reaches its time limit, alone. Any other end is that of them all."""
+    is_own_end = state in (JobState.CANCELLED, JobState.TIMEOUT) and reason != EndReason.LAUNCH_FAILURE
+    if job.follows_leader and job.active and is_own_end:
+        return [job]
+    return cluster.components_of(job)
+
+
+def _end_component(cluster: ClusterState, job: Job, state: JobState, reason: str) -> None:
     job.retry_cause = None
     if job.preempt_mode and job.active and state in (JobState.COMPLETED, JobState.FAILED):
         preempt(cluster, job)  # it has exited during its grace time, perhaps because of the warning
@@ -359,6 +383,12 @@ def _on_finished(cluster: ClusterState, job: Job) -> None:
 def requeue(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> None:
     """End the job's run, and have it queued again once it has given back its nodes. `hold` is the next run's."""
     _check_transition(job, PENDING if job.finished else REQUEUING, by="requeue")
+    for component in cluster.components_of(job):
+        if component.state is not JobState.PENDING:  # or else it is back in the queue already
+            _requeue_component(cluster, component, cause, hold)
+
+
+def _requeue_component(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> None:
     reason = _REQUEUE_REASONS[cause]
     job.held = hold
     notifications.mail(cluster, job, "REQUEUE", "Requeued")

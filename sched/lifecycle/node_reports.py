@@ -19,7 +19,7 @@ from batchyard.sched.lifecycle.step_results import expected_step, on_step_result
 from batchyard.sched.model.events import LogEvent, NodeChanged, SendToNode
 from batchyard.sched.model.job import JobState
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
-from batchyard.sched.model.node_commands import AckResult, LaunchStep, SampleStepUsage, SetStepState
+from batchyard.sched.model.node_commands import AckResult, SampleStepUsage, SetStepState
 from batchyard.sched.model.node_reports import (
     AnyNodeReport,
     GpusLocked,
@@ -150,11 +150,10 @@ def _resend_step(cluster: ClusterState, node_name: str, key: StepKey, is_present
     if not step:
         return
     job = cluster.jobs[key.job]
-    desired_state = step_transitions.desired_state(cluster, job, step)
     if is_present:
-        cluster.effects.append(SendToNode(node_name, desired_state))
+        cluster.effects.append(SendToNode(node_name, step_transitions.desired_state(cluster, job, step)))
     elif step_transitions.may_launch(cluster, job.id, node_name):
-        cluster.effects.append(SendToNode(node_name, LaunchStep(job, step, desired_state)))
+        cluster.effects.append(SendToNode(node_name, step_transitions.launch_command(cluster, job, step)))
     if any((key.step, node_name) in each.unanswered for each in cluster.allocations[job.id].stat_requests.values()):
         cluster.effects.append(SendToNode(node_name, SampleStepUsage(key)))
     cluster.recheck(job.id)  # enforcing its time limit may have been waiting for this node's word

@@ -166,8 +166,9 @@ def notify_waiters(cluster: ClusterState, job: Job) -> None:
 
 def job_update_reply(cluster: ClusterState, job: Job) -> JobUpdate:
     nodes = cluster.node_table.nodes
-    host_ids = {nodes[name].facts.host_id for name in job.nodes if name in nodes}
-    return JobUpdate(job, cluster.settings, tuple(host_ids))
+    components = cluster.components_of(job)
+    host_ids = {nodes[name].facts.host_id for each in components for name in each.nodes if name in nodes}
+    return JobUpdate(job, cluster.settings, tuple(host_ids), het_components=tuple(components) if job.het_id else ())
 
 
 def job_ended_reply(cluster: ClusterState, job: Job) -> JobEnded | None:

@@ -129,6 +129,9 @@ def update_priority(cluster: ClusterState, job: Job) -> priority.Deficits:
 
 
 def _move_in_queue(cluster: ClusterState, job: Job, deficits: priority.Deficits) -> None:
+    if job.het_id:  # its components move together
+        cluster.recheck(job.id)
+        return
     for job_class in cluster.queue.classes_of.get(job.id, ()):
         sort_key = job_class.members[job.id]
         minus_priority = -priority.queue_priority(job, deficits.get(job_class.sched_class.partition, 0))

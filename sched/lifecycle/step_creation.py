@@ -1,16 +1,21 @@
-"""Creating steps: fitting what an srun asks for into its job's allocation.
+"""Creating steps: giving each its id, its resources and its ranks, or keeping it pending.
 
-The job's resources on each node are a NodeResources, so the allocator that places jobs on the cluster also places steps
-in a job. A step first inherits what it does not say (`_resolve`, and model/step_inheritance.py). Then it is one of:
+A step is one of:
 
-- started, if it fits into what the other steps leave free;
+- started, if it fits into what the other steps leave free (step_placement.py);
 - pending, if it would fit were the job idle: it is tried again, in order of arrival, whenever a step of the job ends;
 - refused, if it could never fit.
 
-Invariant: steps that hold resources never share any. A step with --overlap or --external-launcher holds none.
+A heterogeneous step has several components, each of which becomes a Step. They run in different components of a
+heterogeneous job, or else on different nodes of one job. They have one number, and their ranks count on from one to the
+next. Any other step is treated as one with a single component.
+
+Invariant: the components of a step start all at once or not at all, so two sruns never each hold a part of what the
+other waits for.
 """
 
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -18,9 +23,8 @@ from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.allocator.distribution import assign_ranks
 from batchyard.sched.allocator.failure import CPUS, MEMORY, NODES, TASKS, FitFailure, describe_failure
-from batchyard.sched.allocator.fit import fit
-from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.lifecycle import step_transitions
+from batchyard.sched.lifecycle.step_placement import StepFit, fit_step, hold_resources, node_resources_of
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import (
     ALREADY_DONE,
@@ -32,11 +36,8 @@ from batchyard.sched.model.replies import (
     StepUpdate,
     StepWaiting,
 )
-from batchyard.sched.model.resolved_request import AllocationRules, ResolvedRequest
-from batchyard.sched.model.resources import Placement, ResourceRequest
-from batchyard.sched.model.step import INTERACTIVE_STEP, Step, StepSpec, step_label
-from batchyard.sched.model.step_inheritance import inherit_gres
-from batchyard.sched.policy.sched_classes import memory_limits, within_max_mem_per_cpu
+from batchyard.sched.model.resources import ResourceRequest
+from batchyard.sched.model.step import INTERACTIVE_STEP, Step, StepLayout, StepSpec, component_step_id, step_label
 from batchyard.sched.state.allocation import JobAllocation, StepRequest
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
@@ -53,52 +54,98 @@ _LISTED_STEPS_AT_EACH_END = 8
 _LISTED_NODES = 4
 
 
-class StepFit(NamedTuple):
-    resolved: ResolvedRequest  # the step's request, with all that it inherits
-    placement: Placement | FitFailure
-
-
-def start_or_queue(cluster: ClusterState, job: Job, rpc_id: int, request: StepRequest) -> None:
+def start_or_queue(cluster: ClusterState, rpc_id: int, requests: list[StepRequest]) -> None:
     """Start a new step or leave it pending, and tell its srun which. Raise Refused if it could never start."""
-    if _try_to_start(cluster, job, rpc_id, request):
+    if _try_to_start(cluster, rpc_id, requests):
         return
-    if not request.spec.interactive:
-        _require_fit_when_idle(cluster, job, request.spec)
-    cluster.allocations[job.id].pending_steps[rpc_id] = request
-    cluster.waiters.job_of_rpc[rpc_id] = job.id
+    if not requests[0].spec.interactive:
+        _require_fit_when_idle(cluster, requests)
+    job = cluster.jobs[requests[0].job]
+    leader_id = job.het_id or job.id
+    cluster.allocations[leader_id].pending_steps[rpc_id] = requests
+    cluster.waiters.job_of_rpc[rpc_id] = leader_id
     cluster.waiters.reply(rpc_id, StepWaiting(blocking_steps(cluster, job)), last=False)
 
 
-def _try_to_start(cluster: ClusterState, job: Job, rpc_id: int, request: StepRequest) -> bool:
-    if job.awaiting_prolog or job.state is JobState.SUSPENDED:
+def _try_to_start(cluster: ClusterState, rpc_id: int, requests: list[StepRequest]) -> bool:
+    jobs = [cluster.jobs[request.job] for request in requests]
+    if not all(job.active for job in jobs):
+        raise Refused(ALREADY_DONE)
+    if any(job.awaiting_prolog or job.state is JobState.SUSPENDED for job in jobs):
         return False
-    if request.spec.interactive:
-        step: Step | None = _new_interactive_step(cluster, job, request)
+    if requests[0].spec.interactive:
+        steps = [_new_interactive_step(cluster, jobs[0], requests[0])]
     else:
-        step = _new_step(cluster, job, request)
-    if not step:
-        return False
-    step_transitions.launch(cluster, job, step)
-    attach_srun(cluster, rpc_id, step)
-    return True
+        steps = _new_steps(cluster, requests)
+    for step in steps:
+        step_transitions.launch(cluster, cluster.jobs[step.job], step)
+    if steps:
+        attach_srun(cluster, rpc_id, steps[0])
+    return bool(steps)
 
 
-def _new_step(cluster: ClusterState, job: Job, request: StepRequest) -> Step | None:
-    """Give the step its id and its resources, if those are free."""
-    if job.next_step_id >= cluster.settings.max_step_count:
+def _new_steps(cluster: ClusterState, requests: list[StepRequest]) -> list[Step]:
+    """Give each component its id and its resources. There are no steps unless the resources of all are free."""
+    first_job = cluster.jobs[requests[0].job]
+    number = max(job.next_step_id for job in cluster.components_of(first_job))
+    if number >= cluster.settings.max_step_count:
         raise Refused("Step limit reached for this job", f"MaxStepCount={cluster.settings.max_step_count}")
-    holds_resources = not (request.spec.overlap or request.spec.external)
-    resolved, placement = fit_step(cluster, job, request.spec, idle=not holds_resources)
-    if isinstance(placement, FitFailure):
-        return None
-    spec = replace(request.spec, request=resolved.request)
-    step = Step(job.id, job.run, job.next_step_id, spec, placement, cluster.now, request.token, request.payload)
-    step.ranks = assign_ranks(spec, placement)
-    step.holds_resources = holds_resources
-    job.next_step_id += 1
-    cluster.mark_dirty(job)
-    _hold_resources(_node_resources_of(cluster, job), step)
-    return step
+    are_in_one_job = len(requests) > 1 and not first_job.het_id
+    steps = []
+    for het_offset, (request, (resolved, placement)) in enumerate(_fit_components(cluster, requests, idle=False)):
+        if isinstance(placement, FitFailure):
+            return []
+        job = cluster.jobs[request.job]
+        step_id = component_step_id(number, het_offset) if are_in_one_job else number
+        spec = replace(request.spec, request=resolved.request)
+        step = Step(job.id, job.run, step_id, spec, placement, cluster.now, request.token, request.payload)
+        step.ranks = assign_ranks(spec, placement)
+        step.holds_resources = _holds_resources(spec)
+        steps.append(step)
+    if len(steps) > 1:
+        _number_ranks_through(steps)
+    for step in steps:
+        job = cluster.jobs[step.job]
+        job.next_step_id = number + 1
+        cluster.mark_dirty(job)
+        hold_resources(node_resources_of(cluster, job), step)
+    return steps
+
+
+def _holds_resources(spec: StepSpec) -> bool:
+    return not (spec.overlap or spec.external)
+
+
+def _fit_components(
+    cluster: ClusterState, requests: list[StepRequest], idle: bool
+) -> Iterator[tuple[StepRequest, StepFit]]:
+    """Each request with its fit. Within one job, a component keeps off the nodes that the others have, or name."""
+    taken_by_job: dict[int, set[str]] = defaultdict(set)
+    for request in requests:
+        taken_by_job[request.job].update(request.spec.request.nodelist)
+    for request in requests:
+        spec = request.spec
+        taken = taken_by_job[request.job]
+        if of_others := taken.difference(spec.request.nodelist):
+            spec = replace(spec, request=replace(spec.request, exclude=(*spec.request.exclude, *sorted(of_others))))
+        step_fit = fit_step(cluster, cluster.jobs[request.job], spec, idle=idle or not _holds_resources(spec))
+        yield request, step_fit
+        if not isinstance(step_fit.placement, FitFailure):
+            taken.update(allocated.node for allocated in step_fit.placement)
+
+
+def _number_ranks_through(steps: list[Step]) -> None:
+    """Make one MPI world of the components."""
+    first_rank = 0
+    for step in steps:
+        step.ranks = tuple(tuple(first_rank + rank for rank in ranks) for ranks in step.ranks)
+        first_rank += step.ntasks
+    all_nodes = tuple(node for step in steps for node in step.nodes)
+    all_ranks = tuple(ranks for step in steps for ranks in step.ranks)
+    first_entry = 0
+    for step in steps:
+        step.het_layout = StepLayout(all_nodes, all_ranks, first_entry)
+        first_entry += len(step.placement)
 
 
 def _new_interactive_step(cluster: ClusterState, job: Job, request: StepRequest) -> Step:
@@ -120,151 +167,16 @@ def attach_srun(cluster: ClusterState, rpc_id: int, step: Step) -> None:
         cluster.waiters.job_of_rpc[rpc_id] = step.job
 
 
-def _require_fit_when_idle(cluster: ClusterState, job: Job, spec: StepSpec) -> None:
-    if outside := set(spec.request.nodelist + spec.request.layout).difference(job.nodes):
-        raise Refused(NOT_AVAILABLE, f"{min(outside)} is not among the nodes of job {job.id}")
-    resolved, outcome = fit_step(cluster, job, spec, idle=True)
-    if isinstance(outcome, FitFailure):
-        message = BAD_GRES if outcome.shortage.gres else _SHORTAGE_MESSAGES.get(outcome.shortage.what, NOT_AVAILABLE)
-        raise Refused(message, describe_failure(resolved, outcome, f"job {job.id}"))
-
-
-# Placing a step within its job
-
-
-def fit_step(cluster: ClusterState, job: Job, spec: StepSpec, idle: bool) -> StepFit:
-    """Place the step in what the job's other steps leave free or, with `idle`, as if there were none."""
-    usable = _usable_nodes(cluster, job, spec.request)
-    resolved = _resolve(cluster, job, _with_defaults(cluster, job, spec), usable)
-    required_first = sorted(usable[spec.relative :], key=lambda node: node.name not in resolved.required)
-    if idle:
-        return StepFit(resolved, fit(resolved, (node.idle_copy() for node in required_first)))
-    return StepFit(resolved, fit(resolved, required_first))
-
-
-def _usable_nodes(cluster: ClusterState, job: Job, request: ResourceRequest) -> list[NodeResources]:
-    """The job's nodes that are not down. With --select, only those of the first selector that matches any of them."""
-    nodes = cluster.node_table.nodes
-    usable = [node for node in _node_resources_of(cluster, job) if not nodes[node.name].status.down]
-    if not request.select:
-        return usable
-    for selector in request.select:
-        matching = cluster.node_table.matching_selector(selector)
-        if selected := [node for node in usable if nodes[node.name].bit & matching]:
-            return selected
-    return []
-
-
-def _node_resources_of(cluster: ClusterState, job: Job) -> list[NodeResources]:
-    """What the job has on each of its nodes, and what its steps hold of that."""
-    allocation = cluster.allocations[job.id]
-    if allocation.node_resources:
-        return allocation.node_resources
-    nodes = cluster.node_table.nodes
-    has_memory = any(allocated.resources.memory for allocated in job.placement)
-    first_alike: dict[tuple[object, ...], NodeResources] = {}
-    for index, allocated in enumerate(job.placement):
-        if allocated.node not in nodes:
-            continue
-        node_class = nodes[allocated.node].resources.node_class
-        total = allocated.resources
-        if not has_memory:  # the job named no memory, so the node's is its limit
-            total = replace(total, memory=node_class.total.memory)
-        # Nodes with equal totals get the same object, so that the allocator works out their footprints only once.
-        key = node_class, total.cpus, total.devices
-        if key in first_alike and first_alike[key].total == total:
-            total = first_alike[key].total
-        node_resources = NodeResources(allocated.node, index, node_class, total)
-        first_alike.setdefault(key, node_resources)
-        allocation.node_resources.append(node_resources)
-    for step in allocation.steps.values():
-        _hold_resources(allocation.node_resources, step)
-    return allocation.node_resources
-
-
-def _hold_resources(job_nodes: list[NodeResources], step: Step) -> None:
-    if not step.holds_resources:
-        return
-    resources_by_node = {allocated.node: allocated.resources for allocated in step.placement}
-    for node in job_nodes:
-        if node.name in resources_by_node:
-            node.hold(step.id, resources_by_node[node.name])
-
-
-def _with_defaults(cluster: ClusterState, job: Job, spec: StepSpec) -> StepSpec:
-    """Apply CR_Pack_Nodes and MaxMemPerCPU."""
-    may_pack = spec.pack is None and spec.distribution in ("", "block")
-    if may_pack and "cr_pack_nodes" in cluster.settings.select_parameters:
-        spec = replace(spec, pack=True)
-    if spec.request.mem_per_cpu and (partition := cluster.node_table.partitions.get(job.partition)):
-        spec = replace(spec, request=within_max_mem_per_cpu(spec.request, memory_limits(cluster, partition).per_cpu))
-    return spec
-
-
-def _resolve(cluster: ClusterState, job: Job, spec: StepSpec, usable: list[NodeResources]) -> ResolvedRequest:
-    """Fill in the node count, generic resources and task count that the step leaves to its job."""
-    request = spec.request
-    whole_gres: frozenset[str] = frozenset()
-    if spec.external:  # it sees everything on its nodes, so only the nodes and the task count matter
-        request = ResourceRequest(
-            request.min_nodes, request.max_nodes, ntasks=request.ntasks, nodelist=request.nodelist, overcommit=True
-        )
-        whole_gres = frozenset(gres.name for allocated in job.placement for gres in allocated.gres)
-    if 0 in (request.mem_per_node, request.mem_per_cpu, request.mem_per_gpu):  # it may use the job's, and holds none
-        request = replace(request, mem_per_node=None, mem_per_cpu=None, mem_per_gpu=None)
-
-    candidates = [node for node in usable[spec.relative :] if node.name not in request.exclude]
-    if not request.min_nodes and not request.layout:
-        request = _with_default_node_count(request, len(candidates), bool(spec.pack))
-    if spec.inherit_gres and not spec.external and not request.gres and not request.ntasks_per_gpu:
-        on_all_nodes = ResolvedRequest(request, cluster.rules).min_nodes == len(usable)
-        request, whole_gres = inherit_gres(request, job, on_all_nodes)
-    if not request.ntasks and not request.layout:
-        request = replace(request, ntasks=_default_task_count(request, candidates))
-
-    # These three describe the nodes that a job may get, and say nothing about a step.
-    request = replace(request, tmp_disk=0, min_cpus=0, exclusive="")
-    rules = replace(
-        cluster.rules,
-        count_memory=cluster.rules.count_memory and not (spec.overlap or spec.external),
-        whole_cpus=not spec.exact or spec.external,
-        whole_node=False,
-        whole_gres=whole_gres,
-        pack=spec.pack or request.placement == "pack",
-    )
-    return ResolvedRequest(request, rules)
-
-
-def _with_default_node_count(request: ResourceRequest, available: int, pack: bool) -> ResourceRequest:
-    """Without -N a step spreads over all the job's nodes, or over as many as it has tasks and GPUs for."""
-    if request.ntasks and (pack or request.placement.endswith("pack")):
-        return request
-    max_usable = ResolvedRequest(request, AllocationRules()).max_nodes
-    count = max(1, min(available, request.ntasks or available, max_usable))
-    return replace(request, min_nodes=count, max_nodes=count)
-
-
-def _default_task_count(request: ResourceRequest, candidates: list[NodeResources]) -> int:
-    """With -c or --ntasks-per-core, a step runs as many tasks as its nodes hold. 0 leaves it to the allocator."""
-    if request.ntasks_per_node or request.ntasks_per_gpu or request.gres_per_task or request.overcommit:
-        return 0
-    if not (request.cpus_per_task or request.ntasks_per_core):
-        return 0
-    listed_first = sorted(candidates, key=lambda node: node.name not in request.nodelist)
-    chosen = listed_first[: request.max_nodes or None]
-    return max(sum(_tasks_that_fit(request, node) for node in chosen), len(chosen))
-
-
-def _tasks_that_fit(request: ResourceRequest, node: NodeResources) -> int:
-    threads = node.node_class.threads
-    cpus = node.total.cpus.bit_count()
-    cores = cpus // threads
-    if cores and request.threads_per_core:
-        cpus = cores * min(threads, request.threads_per_core)
-    tasks = cpus // (request.cpus_per_task or 1)
-    if cores and request.ntasks_per_core:
-        tasks = min(tasks, cores * request.ntasks_per_core)
-    return tasks
+def _require_fit_when_idle(cluster: ClusterState, requests: list[StepRequest]) -> None:
+    for request in requests:
+        named_nodes = {*request.spec.request.nodelist, *request.spec.request.layout}
+        if outside := named_nodes.difference(cluster.jobs[request.job].nodes):
+            raise Refused(NOT_AVAILABLE, f"{min(outside)} is not among the nodes of job {request.job}")
+    for request, (resolved, outcome) in _fit_components(cluster, requests, idle=True):
+        if isinstance(outcome, FitFailure):
+            shortage = outcome.shortage
+            message = BAD_GRES if shortage.gres else _SHORTAGE_MESSAGES.get(shortage.what, NOT_AVAILABLE)
+            raise Refused(message, describe_failure(resolved, outcome, f"job {request.job}"))
 
 
 # Pending steps
@@ -287,21 +199,21 @@ def _retry_until_unchanged(cluster: ClusterState, job_id: int) -> Work[None]:
 
 
 def _retry_each_once(cluster: ClusterState, job: Job, allocation: JobAllocation) -> Work[None]:
-    blocking = blocking_steps(cluster, job)
+    blocking = {each.id: blocking_steps(cluster, each) for each in cluster.components_of(job) if each.active}
     failed_fits: set[tuple[object, ...]] = set()  # so that a thousand like steps cost one failed fit
     for rpc_id in list(allocation.pending_steps):
         yield
         if not job.active:
             return
-        request = allocation.pending_steps.get(rpc_id)
-        if not request:  # its srun has gone
+        requests = allocation.pending_steps.get(rpc_id)
+        if not requests:  # its srun has gone
             continue
-        cluster.waiters.reply(rpc_id, StepWaiting(blocking, retried=True), last=False)
-        fit_key = _fit_key(request.spec)
-        if fit_key in failed_fits and not request.spec.interactive:
+        cluster.waiters.reply(rpc_id, StepWaiting(blocking.get(requests[0].job, ()), retried=True), last=False)
+        fit_key = tuple(map(_fit_key, requests))
+        if fit_key in failed_fits and not requests[0].spec.interactive:
             continue
         try:
-            if not _try_to_start(cluster, job, rpc_id, request):
+            if not _try_to_start(cluster, rpc_id, requests):
                 failed_fits.add(fit_key)
                 continue
         except Refused as refused:
@@ -309,9 +221,11 @@ def _retry_each_once(cluster: ClusterState, job: Job, allocation: JobAllocation)
         del allocation.pending_steps[rpc_id]
 
 
-def _fit_key(spec: StepSpec) -> tuple[object, ...]:
+def _fit_key(request: StepRequest) -> tuple[object, ...]:
     """The options that decide whether a step fits."""
-    return spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
+    spec = request.spec
+    options = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
+    return request.job, options
 
 
 def refuse_pending_steps(cluster: ClusterState, job: Job) -> None:

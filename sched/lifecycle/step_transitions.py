@@ -67,10 +67,15 @@ def launch(cluster: ClusterState, job: Job, step: Step) -> None:
     step.unfinished_nodes = tuple(step.nodes)
     index_step(cluster, step)
     cluster.effects.append(SaveStep(step))
-    command = LaunchStep(job, step, desired_state(cluster, job, step))
+    command = launch_command(cluster, job, step)
     for name in step.unfinished_nodes:
         if may_launch(cluster, job.id, name):
             cluster.effects.append(SendToNode(name, command))
+
+
+def launch_command(cluster: ClusterState, job: Job, step: Step) -> LaunchStep:
+    components = cluster.components_of(job) if job.het_id and step.id == BATCH_STEP else ()
+    return LaunchStep(job, step, desired_state(cluster, job, step), het_components=tuple(components))
 
 
 def index_step(cluster: ClusterState, step: Step) -> None:

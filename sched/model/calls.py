@@ -22,6 +22,7 @@ class SubmitJob(Rpc, frozen=True, tag="Submit"):
 
     token: bytes
     spec: JobSpec
+    later_components: tuple[JobSpec, ...] = ()  # of a heterogeneous job
 
 
 class WillRun(Query, frozen=True, tag="Estimate"):
@@ -29,6 +30,7 @@ class WillRun(Query, frozen=True, tag="Estimate"):
 
     spec: JobSpec = JobSpec()
     job: JobRef | None = None
+    later_components: tuple[JobSpec, ...] = ()  # of a new heterogeneous job
 
 
 class ListExpectedStarts(Query, frozen=True, tag="ListPlans"):
@@ -61,12 +63,26 @@ class LookUpAllocation(Rpc, frozen=True, tag="Locate"):
     host_id: str = ""  # asks also for the job's first node on this host
 
 
-class CreateStep(Rpc, frozen=True, tag="CreateStep"):
-    """Start a step. -> StepWaiting while it is pending; StepUpdate when it starts, is stopped and finishes."""
+class StepComponent(Record, frozen=True):
+    """A later component of a heterogeneous step."""
 
     token: bytes
     job: int
     spec: StepSpec
+
+
+class CreateStep(Rpc, frozen=True, tag="CreateStep"):
+    """Start a step. -> StepWaiting while it is pending; StepUpdate when it starts, is stopped and finishes.
+
+    The components of a heterogeneous step start together, and the payload has the blobs of each in turn. The replies
+    are about the first. srun follows each later one with an RPC of its own, which has that component's token.
+    """
+
+    token: bytes
+    job: int
+    spec: StepSpec
+    later_components: tuple[StepComponent, ...] = ()
+    must_exist: bool = False  # it only follows a step, and starts none
 
 
 class SignalScope(StrEnum):

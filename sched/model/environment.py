@@ -20,7 +20,7 @@ from batchyard.sched.model.container import Container
 from batchyard.sched.model.filenames import follows_earlier_output
 from batchyard.sched.model.job import Exit, Job
 from batchyard.sched.model.resources import GpuFraction, ResourceRequest, Resources
-from batchyard.sched.model.step import BATCH_STEP, INTERACTIVE_STEP, Step
+from batchyard.sched.model.step import BATCH_STEP, INTERACTIVE_STEP, Step, step_number
 
 Variables = dict[str, str]
 
@@ -45,6 +45,7 @@ _JOB_PREFIXES = (
     "SLURM_EXPORT_ENV",
     "SLURM_GPU",
     "SLURM_GTIDS",
+    "SLURM_HET_SIZE",
     "SLURM_HINT",
     "SLURM_JOB",
     "SLURM_LAUNCH_",
@@ -118,7 +119,7 @@ def without_matching(environ: Variables, expression: str) -> Variables:
 
 
 def numeric_step_id(step: int) -> int:
-    return _NUMERIC_STEP_IDS.get(step, step)
+    return _NUMERIC_STEP_IDS.get(step, step_number(step))
 
 
 def job_variables(job: Job, cluster_name: str) -> Variables:
@@ -204,20 +205,22 @@ def allocation_variables(job: Job) -> Variables:
 
 def step_variables(step: Step, keep_counts: bool) -> Variables:
     """With `keep_counts`, as under --preserve-env, the job's counts of nodes and tasks are left as they are."""
-    tasks_per_node = [on_node.tasks for on_node in step.placement]
+    ranks_by_node = step.layout.ranks_by_node
+    tasks_per_node = [len(ranks) for ranks in ranks_by_node.values()]
+    ntasks = sum(tasks_per_node)
     step_id = numeric_step_id(step.id)
     variables = _as_variables(
         {
             "SLURM_STEP_ID": step_id,
             "SLURM_STEPID": step_id,
-            "SLURM_STEP_NODELIST": hostlist.compress(step.nodes),
-            "SLURM_STEP_NUM_NODES": len(step.placement),
-            "SLURM_STEP_NUM_TASKS": step.ntasks,
+            "SLURM_STEP_NODELIST": hostlist.compress(list(ranks_by_node)),
+            "SLURM_STEP_NUM_NODES": len(ranks_by_node),
+            "SLURM_STEP_NUM_TASKS": ntasks,
             "SLURM_STEP_TASKS_PER_NODE": ranges.format_repeats(tasks_per_node),
         }
     )
     if not keep_counts:
-        variables |= _count_variables(tasks_per_node, step.ntasks)
+        variables |= _count_variables(tasks_per_node, ntasks)
     return variables | _container_variables(step.spec.container)
 
 

@@ -26,6 +26,8 @@ def format_job_id(job: Job) -> str:
         return f"{job.array_id}_[{truncate_list(format_ranges(job.pending_tasks))}]"
     if job.task_id is not None:
         return f"{job.array_id}_{job.task_id}"
+    if job.het_id:
+        return f"{job.het_id}+{job.het_offset}"
     return str(job.id)
 
 

@@ -4,22 +4,14 @@ import posixpath
 import re
 
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.step import BATCH_STEP, step_label
+from batchyard.sched.model.sluid import sluid
+from batchyard.sched.model.step import BATCH_STEP, step_label, step_number
 
 DEV_NULL = b"/dev/null"
-SLUID_DIGITS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"
-SLUID_RUN_BITS = 20  # the low bits of a SLUID hold the run, and the others the job id
 RUN_HEADER = re.compile(rb"^--- batchyard: run \d+ of job [\d_]+ on \S+ at \S+ ---$", re.MULTILINE)
 _NO_ARRAY_TASK = 4294967294  # what Slurm puts for %a outside an array task
 _MAX_WIDTH = 10  # of a number that is padded with zeros, as in %4j
 _PLACEHOLDER = re.compile(rb"%(?P<width>\d{0,9})(?P<letter>[%AabJjNnrSstux])")
-
-
-def sluid(job: Job) -> str:
-    """An id for one run of a job, in the form of Slurm's: "s" and 13 base-32 digits."""
-    number = job.id << SLUID_RUN_BITS | job.run
-    digits = (SLUID_DIGITS[(number >> shift) & 31] for shift in range(60, -1, -5))
-    return "s" + "".join(digits)
 
 
 def follows_earlier_output(job: Job) -> bool:
@@ -59,7 +51,7 @@ def expand(pattern: bytes, job: Job, step: int = BATCH_STEP, node: str = "", nod
         b"n": node_id,
         b"r": job.run,
         b"S": sluid(job),
-        b"s": step if is_numbered_step else step_label(step),
+        b"s": step_number(step) if is_numbered_step else step_label(step),
         b"t": task,
         b"u": job.owner.name,
         b"x": job.spec.name,
@@ -72,7 +64,7 @@ def expand(pattern: bytes, job: Job, step: int = BATCH_STEP, node: str = "", nod
             width = int(placeholder["width"] or 0)
             text = text.zfill(min(width, _MAX_WIDTH))
         if placeholder["letter"] == b"J" and is_numbered_step:
-            text += f".{step}"
+            text += f".{step_number(step)}"
         return text.encode()
 
     return _PLACEHOLDER.sub(substitute, pattern)

@@ -18,6 +18,7 @@ from batchyard.sched.model.retry import RetryCause, RetryPolicy
 from batchyard.sched.model.snapshot import Snapshot
 
 TOP_PRIORITY = 2**31 - 1
+MAX_HET_COMPONENTS = 128  # of a heterogeneous job or step
 
 
 class JobState(StrEnum):
@@ -105,11 +106,32 @@ class WarningSignal(Record, frozen=True):
 
 
 class JobRef(Record, frozen=True):
-    """A job as a user names it: `7`, `7_3`, `7_[1-3]` or `7.0`. A bare array id stands for all its tasks."""
+    """A job as a user names it: `7`, `7_3`, `7_[1-3]`, `7+1`, `7.0` or a SLUID.
+
+    The bare id of an array stands for all its tasks, and that of a heterogeneous job for all its components.
+    """
 
     id: int
     tasks: Ranges = ()
     step: int | None = None
+    het_offset: int | None = None
+    run: int | None = None  # a SLUID names one run of one record
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it says no more of the job than its id."""
+        return not self.tasks and self.het_offset is None and self.run is None
+
+    @property
+    def record_id(self) -> int:
+        """The id of the record that it names, unless it names array tasks."""
+        return self.id + (self.het_offset or 0)
+
+    def admits(self, job: "Job") -> bool:
+        """Whether its component and its run, as far as it names those, are the job's."""
+        if self.het_offset is not None and (job.het_id, job.het_offset) != (self.id, self.het_offset):
+            return False
+        return self.run is None or (job.id, job.run) == (self.id, self.run)
 
 
 class JobSpec(Record, frozen=True):
@@ -164,6 +186,10 @@ class JobSpec(Record, frozen=True):
     submit_host: str = ""
     submit_session: int = 0
 
+    @property
+    def is_submitted_held(self) -> bool:
+        return self.hold or self.priority == 0
+
 
 class Nomination(Record, frozen=True):
     """The resources that are kept for a pending job while the jobs that it has preempted leave."""
@@ -209,6 +235,10 @@ class Job(Struct, omit_defaults=True, gc=False):
     array_id: int = 0  # the id of its array's head record; 0 if it is in no array
     task_id: int | None = None  # None for a record that has `pending_tasks`, or is in no array
     pending_tasks: Ranges = ()  # the array tasks that have no record of their own yet
+
+    # The components of a heterogeneous job have consecutive ids. The first is its leader.
+    het_id: int = 0  # the id of its leader; 0 if it is no component
+    het_size: int = 0  # how many components there are
 
     # The head record of an array sums up all its tasks in these four fields.
     array_exit: Exit = SUCCESS  # the worst exit of a failed task
@@ -324,6 +354,21 @@ class Job(Struct, omit_defaults=True, gc=False):
     def task_count(self) -> int:
         """How many jobs this record stands for."""
         return count(self.pending_tasks) if self.pending_tasks else 1
+
+    @property
+    def het_offset(self) -> int | None:
+        """Its place among the components of its heterogeneous job, from 0."""
+        return self.id - self.het_id if self.het_id else None
+
+    @property
+    def het_ids(self) -> range:
+        """The ids of all the components of its heterogeneous job."""
+        return range(self.het_id, self.het_id + self.het_size)
+
+    @property
+    def follows_leader(self) -> bool:
+        """Whether it is a later component of a heterogeneous job. Those have no script, and no srun or salloc."""
+        return 0 < self.het_id < self.id
 
     @property
     def nodes(self) -> list[str]:

@@ -25,6 +25,7 @@ class LaunchStep(NodeCommand, frozen=True, tag="Launch"):
     step: Step
     desired_state: SetStepState = field(name="steer")
     blobs: tuple[bytes, ...] = ()  # the step's payload, which the controller fills in as it sends
+    het_components: tuple[Job, ...] = ()  # for the script of a heterogeneous job, which is told of them all
 
 
 class SignalStep(NodeCommand, frozen=True, tag="Signal"):

@@ -22,6 +22,12 @@ class Payload(NamedTuple):
         return tuple(self) if self.notify else (self.program, self.environment, self.script)
 
 
+def split_by_component(blobs: tuple[bytes, ...], count: int) -> list[tuple[bytes, ...]]:
+    """The payload of each component of a step. All have equally many blobs."""
+    size = len(blobs) // count
+    return [blobs[offset * size : (offset + 1) * size] for offset in range(count)]
+
+
 def kept_in_history(digests: tuple[bytes, ...]) -> tuple[bytes, ...]:
     """What a rerun needs after the job has been purged. The environment and the URLs are secret, and so go."""
     payload = Payload.of(digests)

@@ -25,6 +25,7 @@ class PendingReason(StrEnum):
     DEPENDENCY_NEVER_SATISFIED = "DependencyNeverSatisfied"
     BEGIN_TIME = "BeginTime"
     SCHED_DEFER = "SchedDefer"
+    WAITING_FOR_COMPONENT = "WaitingForComponent"  # another component of its heterogeneous job may not queue
 
     # No partition of the job lets it queue.
     PARTITION_DOWN = "PartitionDown"

@@ -21,10 +21,12 @@ BAD_NODE = "Invalid node name specified"
 BAD_NODE_COUNT = "Node count specification invalid"
 BAD_PARTITION = "Invalid partition name specified"
 BUSY = "Requested nodes are busy"
+DISABLED = "Requested operation is presently disabled"
 JOB_FINISHED = "Job has already finished"
 JOB_NOT_PENDING = "Job is no longer pending execution"
 JOB_PENDING = "Job is pending execution"
 NOT_AVAILABLE = "Requested node configuration is not available"
+NOT_WHOLE_HET_JOB = "Operation not permitted on individual component of heterogeneous job"
 TOO_MANY_CPUS = "More processors requested than permitted"
 UNREACHABLE = "Unable to contact slurm controller (connect failure)"
 
@@ -81,9 +83,15 @@ class JobUpdate(Answer, frozen=True, tag="JobUpdate"):
 
     job: Job
     settings: Settings
-    hosts: tuple[str, ...] = ()  # the host ids of its nodes
+    hosts: tuple[str, ...] = ()  # the host ids of its nodes, and of those of its other components
     local_node: str = ""  # for a LookUpAllocation that names a host: the job's first node there, if it has one
     local_devices: tuple[Device, ...] = ()  # all that node's devices
+    het_components: tuple[Job, ...] = ()  # all of them, if it is heterogeneous
+
+    @property
+    def components(self) -> tuple[Job, ...]:
+        """A job that is not heterogeneous is its own only component."""
+        return self.het_components or (self.job,)
 
 
 class UserMessage(Answer, frozen=True, tag="Message"):

@@ -21,6 +21,10 @@ INTERACTIVE_STEP = -4
 SPECIAL_STEPS = {BATCH_STEP: "batch", PROLOG_STEP: "prolog", EPILOG_STEP: "epilog", INTERACTIVE_STEP: "interactive"}
 HOOKS = (PROLOG_STEP, EPILOG_STEP)  # the site's programs, and not the user's
 
+# The components of a heterogeneous step have one number. Within a single job they still need ids of their own, so there
+# each adds a multiple of this to the number.
+_COMPONENT_STRIDE = 1 << 32
+
 OUT_OF_MEMORY = Exit(0, 125)  # as in Slurm; a shell sees 253
 
 
@@ -29,8 +33,25 @@ def worst_exit(*exits: Exit) -> Exit:
     return max(exits, key=lambda exit: (exit == OUT_OF_MEMORY, exit.status))
 
 
+def component_step_id(number: int, het_offset: int) -> int:
+    """The id of one component of a heterogeneous step that runs within a single job."""
+    return (het_offset + 1) * _COMPONENT_STRIDE + number
+
+
+def step_number(step: int) -> int:
+    """The id that users know a step by, which all its components have in common."""
+    return step if step < _COMPONENT_STRIDE else step % _COMPONENT_STRIDE
+
+
+def names_step(named: int, step: int) -> bool:
+    """Whether an id that a user gave stands for the step. A bare number stands for all its components."""
+    return named in (step, step_number(step))
+
+
 def step_label(step: int) -> str:
-    """What follows the dot in `7.0` or `7.batch`."""
+    """What follows the dot in `7.0`, `7.0+1` or `7.batch`."""
+    if step >= _COMPONENT_STRIDE:
+        return f"{step_number(step)}+{step // _COMPONENT_STRIDE - 1}"
     return SPECIAL_STEPS.get(step) or str(step)
 
 
@@ -79,6 +100,29 @@ class StepSpec(Record, frozen=True):
     container: Container | None = None
 
 
+class StepLayout(Record, frozen=True):
+    """Where the tasks of a whole step run. A heterogeneous step lists the nodes of each component in turn.
+
+    Two components may share a node, which is then listed twice. Each entry has a supervisor of its own.
+    """
+
+    nodes: tuple[str, ...]
+    ranks: tuple[tuple[int, ...], ...]  # the tasks of each entry
+    first_entry: int = 0  # where the nodes of the component that has this layout begin
+
+    @property
+    def ntasks(self) -> int:
+        return sum(map(len, self.ranks))
+
+    @property
+    def ranks_by_node(self) -> dict[str, tuple[int, ...]]:
+        """With each node once."""
+        by_node: dict[str, tuple[int, ...]] = {}
+        for node, ranks in zip(self.nodes, self.ranks, strict=True):
+            by_node[node] = by_node.get(node, ()) + ranks
+        return by_node
+
+
 class Step(Struct, omit_defaults=True, gc=False):
     """A step that has been given its resources."""
 
@@ -90,7 +134,8 @@ class Step(Struct, omit_defaults=True, gc=False):
     start_time: float
     token: bytes = b""  # of the RPC that created it, so that a repeated RPC makes no second step
     payload: tuple[bytes, ...] = ()  # the digests of its program and environment
-    ranks: tuple[tuple[int, ...], ...] = ()  # the tasks on each node
+    ranks: tuple[tuple[int, ...], ...] = ()  # the tasks on each node; a component's count on from the earlier ones'
+    het_layout: StepLayout | None = None  # set if it is a component of a heterogeneous step
     holds_resources: bool = field(name="holds", default=False)  # other steps are kept from its resources
     state: JobState = JobState.RUNNING  # only lifecycle/step_transitions.py changes it
     unfinished_nodes: tuple[str, ...] = field(name="unfinished", default=())  # those that have not reported its end
@@ -123,6 +168,10 @@ class Step(Struct, omit_defaults=True, gc=False):
     @property
     def nodes(self) -> list[str]:
         return [allocated.node for allocated in self.placement]
+
+    @property
+    def layout(self) -> StepLayout:
+        return self.het_layout or StepLayout(tuple(self.nodes), self.ranks)
 
     @property
     def ntasks(self) -> int:

@@ -13,6 +13,7 @@ The minimum is never more than any selection, so an earlier check stops no job t
 and shared GPUs count once for a group, so a job that joins the group's other jobs there adds nothing for them.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -98,6 +99,26 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, job: Job | None
     if denials and (len(denials) == len(reasons) or cluster.settings.enforce_part_limits == "ALL"):
         raise Refused(_POLICY_VIOLATION, denials[0])
     return spec
+
+
+def admit_together(cluster: ClusterState, specs: Sequence[JobSpec], owner: Identity) -> None:
+    """Refuse a heterogeneous job whose components break a limit on a group together. Each counts as a job."""
+    totals: defaultdict[tuple[object, ...], float] = defaultdict(float)  # by the group, and what is counted of it
+    for spec in specs:
+        limits, partition = next(_limits_by_partition(cluster, spec, owner.uid))
+        tres = min_counted_tres(cluster, sched_class_in(cluster, spec, partition))
+        # A component adds to each of its groups, even where a limit of its own overrides that of the group.
+        for group in limits.groups:
+            totals[group, LimitKind.SUBMITTED] += 1
+            for name, count in tres.items():
+                totals[group, name] += count
+        for limit in limits.on_submit:
+            if cluster.limits.groups[limit.group].submitted + totals[limit.group, LimitKind.SUBMITTED] > limit.amount:
+                raise Refused(_POLICY_VIOLATION, limit.reason)
+        for limit in limits.on_start:
+            is_counted = limit.kind is LimitKind.IN_USE and tres.get(limit.tres)
+            if is_counted and totals[limit.group, limit.tres] > limit.amount + TOLERANCE:
+                raise Refused(_POLICY_VIOLATION, limit.reason)
 
 
 def narrow_to_limits(cluster: ClusterState, spec: JobSpec, uid: int) -> JobSpec:

@@ -60,7 +60,8 @@ def _is_kept_to_another_user(
             is_exclusive = cotenant.planned_as.resolved.request.exclusive == "USER"
         else:
             is_exclusive = cotenant.job_id in node.exclusive_user_jobs
-        if (is_exclusive or excludes_others) and cluster.jobs[cotenant.job_id].owner.uid != job.owner.uid:
+        other = cluster.jobs.get(cotenant.job_id, job)  # under --test-only, the job's other components have no records
+        if (is_exclusive or excludes_others) and other.owner.uid != job.owner.uid:
             return True
     return False
 
@@ -74,7 +75,10 @@ def _unsharable_cpus(cluster: ClusterState, sched_class: SchedClass, cotenants: 
     counted = []
     for cotenant in cotenants:
         partition = cluster.node_table.partitions.get(_partition_name(cluster, cotenant))
-        shares_cpus = jobs_per_cpu(partition, cluster.jobs[cotenant.job_id].spec.request)
+        if cotenant.planned_as:
+            shares_cpus = cotenant.planned_as.jobs_per_cpu
+        else:
+            shares_cpus = jobs_per_cpu(partition, cluster.jobs[cotenant.job_id].spec.request)
         if not (shares_cpus and partition and partition.priority_tier == sched_class.tier):
             unsharable |= cotenant.resources.cpus
         elif partition.name == sched_class.partition or cluster.rules.whole_node:

@@ -155,6 +155,8 @@ def queued_sched_classes(cluster: ClusterState, job: Job, sched_class: SchedClas
         requested = requested_reservations(cluster, job, sched_class.partition)
         return [_narrow_to(cluster, sched_class, reservation) for reservation in requested]
     classes = [sched_class]
+    if job.het_id:  # as in Slurm, no reservation attracts a heterogeneous job
+        return classes
     for reservation in cluster.reservations.by_name.values():
         attracts = "MAGNETIC" in reservation.flags and reservation.lets_jobs_start(cluster.now)
         if attracts and may_run(cluster, reservation.record, job.spec, job.owner, sched_class.partition):

@@ -100,9 +100,8 @@ def _build_sched_class(
     sched_class.min_cpus = 0 if oversubscription else min((footprint.cpus for footprint in footprints), default=1)
     if not any(gres.fractional for gres in resolved.gres):
         sched_class.min_gpus = min((int(footprint.gpus) for footprint in footprints), default=0)
-    sched_class.fits_when_idle = _has_placement(
-        cluster, sched_class, ALL_BITS, lambda nodes: idle_nodes(cluster, nodes, required)
-    )
+    placement = place_on(cluster, sched_class, ALL_BITS, lambda nodes: idle_nodes(cluster, nodes, required))
+    sched_class.fits_when_idle = placement is not None
     return sched_class
 
 
@@ -223,15 +222,16 @@ def choose_placement(
     return None if isinstance(outcome, FitFailure) else outcome
 
 
-def _has_placement(
+def place_on(
     cluster: ClusterState, sched_class: SchedClass, nodes: NodeBitmap, resources_of: ResourcesOfNodes
-) -> bool:
+) -> Placement | None:
+    """Some placement of the class on these nodes, without regard to its preferences."""
     for option in reversed(sched_class.options):  # the widest options come last
         if option.resolved.rules.only_shared_gpus:  # it fits only where a later option does too
             continue
-        if choose_placement(cluster, sched_class, option.resolved, option.nodes & nodes, resources_of):
-            return True
-    return False
+        if placement := choose_placement(cluster, sched_class, option.resolved, option.nodes & nodes, resources_of):
+            return placement
+    return None
 
 
 def idle_nodes(cluster: ClusterState, nodes: NodeBitmap, first: NodeBitmap) -> Iterator[NodeResources]:
@@ -253,7 +253,7 @@ def fits_within(cluster: ClusterState, sched_class: SchedClass, usable: NodeBitm
         lost_nodes = last.nodes & ~nodes
         if last.fits and not lost_nodes:  # more nodes cannot hurt, and they come one by one at a start
             return True
-    fits = _has_placement(cluster, sched_class, nodes, idle_resources_of)
+    fits = bool(place_on(cluster, sched_class, nodes, idle_resources_of))
     sched_class.last_idle_fit = IdleNodesFitResult(nodes, fits)
     return fits
 

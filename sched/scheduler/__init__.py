@@ -7,6 +7,7 @@ In reading order:
     backfill        Starts later jobs where that delays no job that has a backfill reservation.
     backfill_caches What a pass remembers, to be cheap.
     earliest_start  Finds the time and the resources for one backfill reservation.
+    het_job         Starts, blocks and plans the components of a heterogeneous job together.
     victims         Chooses the jobs that a preemptor displaces.
     preempt         Carries preemption out, and keeps the freed resources for the preemptor.
     will_run        When a job would start: `--test-only`, `squeue --start` and `why`.

@@ -21,6 +21,7 @@ Which jobs get a reservation (BackfillPlanner):
 - So does a starving job, one that has been eligible for STARVATION_AGE, unless `bf_plan_depth` jobs ahead of it are to
   start no later than it could. So a job without a reservation has moved up the queue by the time at which it could have
   started, and later jobs cannot pass it without bound.
+- A heterogeneous job counts as one, and gets a reservation for each component (het_job.py).
 
 Terms (see state/pending_queue.py):
 - A "class" is a JobClass: queued jobs that are alike in request, time limit and owner. Only its first job, the head, is
@@ -65,6 +66,7 @@ from batchyard.sched.policy.limits import LimitViolation
 from batchyard.sched.scheduler.availability import AvailabilityWindow, depends_only_on_times
 from batchyard.sched.scheduler.backfill_caches import BackfillSkipCache, NodesWithRoom, NoRoomCache
 from batchyard.sched.scheduler.earliest_start import earliest_reservation
+from batchyard.sched.scheduler.het_job import HetJob
 from batchyard.sched.scheduler.job_start import (
     NoRoom,
     blocked_by_limit,
@@ -263,7 +265,7 @@ class BackfillPlanner:
         if self._planned and entry.sort_key < self._jobs[self._planned - 1].entry.sort_key:
             self._restart()  # the reservations behind it may have to move
         insort(self._jobs, _EntitledJob(entry, is_within_depth))
-        self.entitled.add(job.id)
+        self.entitled.update(job.het_ids or [job.id])
         self.has_work = True
 
     def is_outdated_by_start(self, job_id: int) -> bool:
@@ -294,37 +296,56 @@ class BackfillPlanner:
         job_class = entry.job_class
         unreserved_jobs = self._timeline.backfill.unreserved_jobs
 
-        reservation = self._timeline.reservations.get(job_id)
+        reservations = self._kept_reservations(job_id)
         still_waits = job_id in job_class.members and not job_class.blocked
-        must_search = not reservation and still_waits and job_id not in unreserved_jobs
+        must_search = not reservations and still_waits and job_id not in unreserved_jobs
         if must_search:
-            reservation = self._make_reservation(entry, is_within_depth)
-        if reservation:
-            self.reservations.append(reservation)
-            insort(self._starts[job_class.node_set], reservation.start)
-        return must_search and (reservation is not None or job_id in unreserved_jobs)
+            reservations = self._make_reservations(entry, is_within_depth)
+        if reservations:
+            self.reservations += reservations
+            insort(self._starts[job_class.node_set], reservations[0].start)
+        return must_search and (bool(reservations) or job_id in unreserved_jobs)
 
-    def _make_reservation(self, entry: QueueEntry, is_within_depth: bool) -> BackfillReservation | None:
-        cluster = self._cluster
+    def _kept_reservations(self, job_id: int) -> list[BackfillReservation]:
+        """The job's reservation from an earlier pass. A heterogeneous job keeps all its components', or none."""
         timeline = self._timeline
+        job = self._cluster.jobs.get(job_id)
+        job_ids = job.het_ids if job and job.het_id else [job_id]
+        kept = [timeline.reservations[each] for each in job_ids if each in timeline.reservations]
+        if len(kept) == len(job_ids):
+            return kept
+        for reservation in kept:
+            timeline.drop_reservation(reservation.job)
+        return []
+
+    def _make_reservations(self, entry: QueueEntry, is_within_depth: bool) -> list[BackfillReservation]:
+        timeline = self._timeline
+        reservations = self._search(entry, is_within_depth)
+        for each in reservations:
+            timeline.drop_reservations_behind(each.sort_key, list(each.by_node), each.start, each.end)
+        timeline.reservations.update((each.job, each) for each in reservations)
+        if not (reservations or is_within_depth):
+            timeline.backfill.unreserved_jobs.add(entry.job_id)
+        return reservations
+
+    def _search(self, entry: QueueEntry, is_within_depth: bool) -> list[BackfillReservation]:
+        cluster = self._cluster
         job = cluster.jobs[entry.job_id]
+        until = inf if is_within_depth else self._start_at_depth(entry.job_class.node_set)
+        if job.het_id:
+            het_job = HetJob.from_queue(cluster, job)
+            return het_job.earliest_reservations(self.reservations, until) if het_job else []
+
         sched_class = entry.job_class.sched_class
         duration = entry.job_class.key.duration
         unreservable = self._unreservable.get(sched_class, inf)
-
-        reservation = None
-        if duration < unreservable or not depends_only_on_times(cluster, sched_class):
-            until = inf if is_within_depth else self._start_at_depth(entry.job_class.node_set)
-            reservation = earliest_reservation(cluster, job, entry, self.reservations, until=until)
-        if reservation:
-            timeline.drop_reservations_behind(
-                entry.sort_key, list(reservation.by_node), reservation.start, reservation.end
-            )
-            timeline.reservations[job.id] = reservation
-        elif not is_within_depth:  # the jobs within the depth come first, so only starving jobs will find this note
+        if duration >= unreservable and depends_only_on_times(cluster, sched_class):
+            return []
+        if reservation := earliest_reservation(cluster, job, entry, self.reservations, until=until):
+            return [reservation]
+        if not is_within_depth:  # the jobs within the depth come first, so only starving jobs will find this note
             self._unreservable[sched_class] = min(duration, unreservable)
-            timeline.backfill.unreserved_jobs.add(job.id)
-        return reservation
+        return []
 
     def _start_at_depth(self, node_set: NodeSetQueue) -> float:
         """The time by which `bf_plan_depth` reservations have started. A starving job gets one only before that."""
@@ -352,6 +373,7 @@ class _BackfillPass:
         self._no_room = NoRoomCache(cluster)
         self._skip_cache = BackfillSkipCache(self._progress)
         self._checked_for_age = 0  # how many of the entries
+        self._tried_het_ids: set[int] = set()
         self._progress.pass_due = False  # whatever changes from here on is for the next pass
 
     def run(self) -> None:
@@ -425,7 +447,14 @@ class _BackfillPass:
         cluster = self._cluster
         job = cluster.jobs[entry.job_id]
         job_class = entry.job_class
-        if job.id not in cluster.timeline.reservations:
+        if job.id in self._planner.entitled and job.het_id:
+            return
+        if job.het_id:
+            het_job = HetJob.from_queue(cluster, job)
+            if het_job and job.id not in cluster.timeline.reservations and (blocked := het_job.find_block()):
+                het_job.block(blocked)
+                return
+        elif job.id not in cluster.timeline.reservations:
             blocked = (
                 blocked_by_limit(cluster, job, job_class)
                 or blocked_by_missing_nodes(cluster, job_class)
@@ -441,6 +470,8 @@ class _BackfillPass:
         cluster = self._cluster
         job = cluster.jobs[entry.job_id]
         job_class = entry.job_class
+        if job.het_id:
+            return self._try_to_start_het_job(job, entry)
         self.tried += 1
         if blocked := blocked_by_limit(cluster, job, job_class):
             cluster.queue.block(job_class, blocked)
@@ -472,6 +503,28 @@ class _BackfillPass:
         self.paused = must_pause(cluster, self.starts) or self._planner.is_outdated_by_start(entry.job_id)
         return True
 
+    def _try_to_start_het_job(self, job: Job, entry: QueueEntry) -> bool:
+        cluster = self._cluster
+        self._skip_cache.retry_next_pass(entry.job_class)  # room for another component may be all that it lacks
+        if job.het_id in self._tried_het_ids:
+            return False
+        self._tried_het_ids.add(job.het_id)
+        self.tried += 1
+        self._add_starving_jobs_ahead_of(entry)
+        self._plan_jobs_ahead()
+        het_job = HetJob.from_queue(cluster, job)
+        if self.paused or not het_job:
+            return False
+        selected = het_job.select(lambda each: ~self._queue.barred_nodes(each.sort_key), self._planner.reservations)
+        if not isinstance(selected, list):
+            return False
+        for started in het_job.commit(selected):
+            started.backfilled = True
+        cluster.queue.changed = True
+        self.starts += len(selected)
+        self.paused = must_pause(cluster, self.starts) or self._planner.is_outdated_by_start(job.id)
+        return True
+
     def _add_starving_jobs_ahead_of(self, entry: QueueEntry) -> None:
         first = self._checked_for_age
         self._checked_for_age = self._queue.position(entry)
@@ -479,15 +532,19 @@ class _BackfillPass:
             if earlier.is_head and self._planner.is_starving(earlier):
                 self._block_or_plan(earlier)
 
+    def _plan_jobs_ahead(self) -> None:
+        """The pass may pause before all have their reservations."""
+        while self._planner.has_work and not self.paused:
+            has_progressed = self._planner.plan_next()
+            self.paused = has_progressed and self._cluster.time_slice.spent
+        self._skip_cache.note_displaced_reservations()
+
     def _find_gap(self, job: Job, job_class: JobClass, nodes: NodeBitmap) -> _Gap | None:
         """Makes the reservations of the jobs ahead, and then looks for room beside them."""
         cluster = self._cluster
         planner = self._planner
         if planner.has_work:
-            while planner.has_work and not self.paused:
-                has_progressed = planner.plan_next()
-                self.paused = has_progressed and cluster.time_slice.spent
-            self._skip_cache.note_displaced_reservations()
+            self._plan_jobs_ahead()
             if self.paused:
                 return None
         reservations = planner.reservations

@@ -29,7 +29,7 @@ from batchyard.sched.state.pending_queue import QueueEntry
 from batchyard.sched.state.sched_class import SchedClass
 from batchyard.sched.state.timeline import LICENSES, BackfillReservation
 
-_SOON = 0.001  # seconds from now, at which a job that is past its end is taken to free its nodes
+SOON = 0.001  # seconds from now, at which a job that is past its end is taken to free its nodes
 
 
 def earliest_reservation(
@@ -138,7 +138,7 @@ def _releases(
     if not cluster.settings.backfill:  # a job that starts stops holding nodes
         reservation_ends += [_Release(each.start, each.job_class.node_set.nodes) for each in ahead]
     reservation_ends.sort(reverse=True)
-    soonest = max(first, cluster.now + _SOON)
+    soonest = max(first, cluster.now + SOON)
     needs_licenses = not sched_class.needs_no_licenses  # any end may free those, and so make every node of use
     after_the_last_job = inf, 0
     for job_end, job_id in chain(timeline.ends, [after_the_last_job]):

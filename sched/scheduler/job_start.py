@@ -3,6 +3,8 @@
 The main pass, backfill and preemption all start jobs so. A query, such as `why`, calls only `select`.
 """
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from batchyard.conf.values import hostlist
@@ -47,6 +49,19 @@ def find_violation_with(
 
 def commit(cluster: ClusterState, entry: QueueEntry, selection: Selection, shortened_limit: int | None = None) -> Job:
     """Starts the entry's job on the selected resources. Returns the job that started: of an array, its first task."""
+    job = _start(cluster, entry, selection, shortened_limit)
+    settle(cluster)  # an array's throttle, or another job's dependency, may change who is next
+    return job
+
+
+def commit_together(cluster: ClusterState, selections: Iterable[tuple[QueueEntry, Selection]]) -> list[Job]:
+    """Starts the components of a heterogeneous job. None is advanced until all have started."""
+    jobs = [_start(cluster, entry, selection, shortened_limit=None) for entry, selection in selections]
+    settle(cluster)
+    return jobs
+
+
+def _start(cluster: ClusterState, entry: QueueEntry, selection: Selection, shortened_limit: int | None) -> Job:
     timeline = cluster.timeline
     job = cluster.jobs[entry.job_id]
     sched_class = entry.job_class.sched_class
@@ -65,7 +80,6 @@ def commit(cluster: ClusterState, entry: QueueEntry, selection: Selection, short
         node_power.prepare_for_job(cluster, job)
     if not job.configuring:
         step_transitions.launch_prolog(cluster, job)
-    settle(cluster)  # an array's throttle, or another job's dependency, may change who is next
     return job
 
 

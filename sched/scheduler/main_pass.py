@@ -6,6 +6,7 @@ Method: jobs that are alike form a JobClass, so the pass tries only the first jo
   later jobs in this pass. Only backfill may pass it.
 - A job that waits for anything but room holds nothing. Its class is blocked until that very thing changes.
 - Without backfill, a job that lacks licenses holds those against later jobs, and no nodes.
+- The components of a heterogeneous job are tried together (het_job.py).
 - Until the nodes have registered with a new controller, a job that finds no room holds its nodes and all licenses.
 
 Before the pass, preemptors whose victims have left start on what was kept for them, and suspended victims resume. After
@@ -30,6 +31,7 @@ from batchyard.sched.model.tres import requested_licenses
 from batchyard.sched.policy.limits import LimitViolation
 from batchyard.sched.scheduler import backfill, preempt
 from batchyard.sched.scheduler.availability import AvailabilityWindow
+from batchyard.sched.scheduler.het_job import HetJob
 from batchyard.sched.scheduler.job_start import (
     blocked_by_limit,
     blocked_by_missing_nodes,
@@ -204,6 +206,8 @@ class _MainPass:
         cluster = self._cluster
         job = cluster.jobs[entry.job_id]
         job_class = entry.job_class
+        if job.het_id:
+            return self._try_het_job(job)
         if blocked := blocked_by_limit(cluster, job, job_class):
             return blocked
 
@@ -231,6 +235,26 @@ class _MainPass:
         return self._wait_for_room(
             job_class, PendingReason.LICENSES if window.lacks_licenses() else PendingReason.RESOURCES
         )
+
+    def _try_het_job(self, job: Job) -> _Outcome:
+        """Starts or blocks all the components. If they wait for room, each holds its nodes in its own turn."""
+        het_job = HetJob.from_queue(self._cluster, job)
+        if not het_job:
+            return Blocked(PendingReason.WAITING_FOR_COMPONENT, NEXT_PASS)
+        selected = het_job.select(lambda entry: self.held.nodes_open_to(entry.job_class))
+        if isinstance(selected, list):
+            het_job.commit(selected)
+            return _Progress.STARTED
+        blocked = het_job.find_block() if self._cluster.registration_wait.over else None
+        if not blocked and isinstance(selected, LimitViolation):
+            blocked = self._block_on_violation(selected)
+        if blocked:
+            het_job.block(blocked)
+            return blocked
+        is_behind = any(entry.job_class.node_set.nodes & self.held.nodes for entry in het_job.entries)
+        for job_id in het_job.ids:
+            self.reasons.setdefault(job_id, PendingReason.PRIORITY if is_behind else PendingReason.RESOURCES)
+        return _HoldsNodes(PendingReason.RESOURCES)
 
     def _try_preemption(
         self, job: Job, entry: QueueEntry, window: AvailabilityWindow, nodes: NodeBitmap

@@ -76,10 +76,11 @@ def _fits_in_another_class(cluster: ClusterState, job: Job, job_class: JobClass)
 def start_preemptor(cluster: ClusterState, entry: QueueEntry, choice: VictimChoice) -> None:
     """For a choice that `starts_at_once`, and so has only victims to suspend."""
     for victim_id in choice.victims:
-        victim = cluster.jobs[victim_id]
-        victim.suspended_by = entry.job_id
-        victim.preempt_time = cluster.now
-        job_transitions.suspend(cluster, victim)
+        for victim in cluster.components_of(cluster.jobs[victim_id]):
+            if victim.state is JobState.RUNNING:
+                victim.suspended_by = entry.job_id
+                victim.preempt_time = cluster.now
+                job_transitions.suspend(cluster, victim)
     commit(cluster, entry, choice.selection)
 
 
@@ -99,8 +100,9 @@ def nominate(cluster: ClusterState, entry: QueueEntry, choice: VictimChoice) -> 
     if job.pending_tasks:  # the next task may then choose its own victims
         job = arrays.split_task(cluster, job, job.pending_tasks[0][0])
     for victim_id, mode in choice.victims.items():
-        if mode is not PreemptMode.SUSPEND:
-            _give_notice(cluster, cluster.jobs[victim_id], mode, job)
+        for victim in cluster.components_of(cluster.jobs[victim_id]):
+            if mode is not PreemptMode.SUSPEND and victim.active and not victim.grace_end_time:
+                _give_notice(cluster, victim, mode, job)
     sched_class = entry.job_class.sched_class
     placement, licenses = choice.selection
     job.nomination = Nomination(
@@ -138,8 +140,10 @@ def resume_victims(cluster: ClusterState) -> None:
     """Resumes each suspended victim whose CPUs are its own again, the longest suspended first."""
     victims = [cluster.jobs[job_id] for job_id in cluster.preemption.suspended_victims]
     for victim in sorted(victims, key=preemption.suspension_order):
-        if preemption.may_resume(cluster, victim):
-            job_transitions.resume(cluster, victim)
+        suspended = [each for each in cluster.components_of(victim) if each.state is JobState.SUSPENDED]
+        if all(preemption.may_resume(cluster, each) for each in suspended):
+            for each in suspended:
+                job_transitions.resume(cluster, each)
     settle(cluster)
 
 
@@ -286,7 +290,7 @@ class PreemptionTracker(Subsystem):
     def tick(self) -> None:
         cluster = self._cluster
         for victim in [cluster.jobs[job_id] for job_id in self._state.leaving]:
-            if victim.grace_end_time <= cluster.now:
+            if victim.active and victim.grace_end_time <= cluster.now:
                 job_transitions.preempt(cluster, victim)
             self.on_job_changed(victim)
         self.wake_time = min(self._state.leaving.values(), default=inf)

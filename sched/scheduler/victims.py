@@ -233,7 +233,13 @@ class VictimSearch:
         return {job_id: mode for job_id, mode in modes.items() if mode}
 
     def _mode_for(self, victim: Job) -> PreemptMode | None:
-        """How the job could be preempted now, if it could."""
+        """How the job could be preempted now, if it could. A heterogeneous job is preempted whole, or not at all."""
+        if not (victim.het_id and victim.active):
+            return self._own_mode(victim)
+        modes = [self._own_mode(each) for each in self._cluster.components_of(victim) if each.active]
+        return next(mode for mode in PreemptMode if mode in modes) if all(modes) else None
+
+    def _own_mode(self, victim: Job) -> PreemptMode | None:
         cluster = self._cluster
         if not victim.active or victim.grace_end_time:
             return None

@@ -17,6 +17,7 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.scheduler.backfill import BackfillQueue, is_outdated
 from batchyard.sched.scheduler.earliest_start import earliest_reservation, new_reservation
+from batchyard.sched.scheduler.het_job import Component, HetJob
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import JobClass, NodeSetQueue, QueueEntry
 from batchyard.sched.state.slicing import Work
@@ -65,8 +66,17 @@ class StartEstimator:
         is_planned = job_id in self._reservations or job_id in cluster.timeline.nominations
         if is_planned or job_id not in cluster.queue.classes_of:
             return
-        if reservation := self._of_backfill.get(job_id) or self._search(cluster.jobs[job_id], entry):
+        job = cluster.jobs[job_id]
+        if job.het_id:
+            self._reservations.update((each.job, each) for each in self._plan_het_job(job))
+        elif reservation := self._of_backfill.get(job_id) or self._search(job, entry):
             self._reservations[job_id] = reservation
+
+    def _plan_het_job(self, job: Job) -> list[BackfillReservation]:
+        if all(job_id in self._of_backfill for job_id in job.het_ids):
+            return [self._of_backfill[job_id] for job_id in job.het_ids]
+        het_job = HetJob.from_queue(self._cluster, job)
+        return het_job.earliest_reservations(self.reservations()) if het_job else []
 
     def _search(self, job: Job, entry: QueueEntry) -> BackfillReservation | None:
         """What is free only shrinks, so a job starts no sooner than an earlier one that is alike and no longer."""
@@ -101,6 +111,30 @@ def _first_entries(cluster: ClusterState) -> Work[list[QueueEntry]]:
     return heapq.nsmallest(count, entries, key=lambda entry: entry.sort_key)
 
 
+def _ahead_of(cluster: ClusterState, entry: QueueEntry, queue: list[BackfillReservation]) -> list[BackfillReservation]:
+    nominations = cluster.timeline.nominations  # every AvailabilityWindow counts those anyway
+    earlier = (each for each in queue if each.sort_key < entry.sort_key and each.job not in nominations)
+    return still_queued(cluster, earlier)
+
+
+def _entries_in_own_partitions(cluster: ClusterState, job: Job) -> list[QueueEntry]:
+    partition_names = [name for name in job.spec.partitions if name in cluster.node_table.partitions]
+    return hypothetical_entries(cluster, job, partition_names)
+
+
+def estimate_het_job_start(
+    cluster: ClusterState, jobs: list[Job], queue: list[BackfillReservation]
+) -> list[BackfillReservation]:
+    """As `estimate_job_start`, with a reservation for each component; or with none."""
+    het_job = HetJob(cluster, [Component(job, _entries_in_own_partitions(cluster, job)) for job in jobs])
+    if planned := [each for each in queue if each.job in het_job.ids]:
+        return planned
+    if not het_job.entries:
+        return []
+    last_entry = max(het_job.entries, key=lambda entry: entry.sort_key)
+    return het_job.earliest_reservations(_ahead_of(cluster, last_entry, queue))
+
+
 def estimate_job_start(
     cluster: ClusterState, job: Job, queue: list[BackfillReservation]
 ) -> Work[BackfillReservation | None]:
@@ -109,16 +143,14 @@ def estimate_job_start(
         if reservation.job == job.id:
             return reservation
 
-    def ahead_of(entry: QueueEntry) -> list[BackfillReservation]:
-        nominations = cluster.timeline.nominations  # every AvailabilityWindow counts those anyway
-        earlier = (each for each in queue if each.sort_key < entry.sort_key and each.job not in nominations)
-        return still_queued(cluster, earlier)
+    if job.het_id:
+        together = estimate_het_job_start(cluster, cluster.components_of(job), queue)
+        return next((each for each in together if each.job == job.id), None)
 
     found = []
-    partition_names = [name for name in job.spec.partitions if name in cluster.node_table.partitions]
-    for entry in hypothetical_entries(cluster, job, partition_names):
+    for entry in _entries_in_own_partitions(cluster, job):
         yield
-        found.append(earliest_reservation(cluster, job, entry, ahead_of(entry), job.not_before))
+        found.append(earliest_reservation(cluster, job, entry, _ahead_of(cluster, entry, queue), job.not_before))
         node_table = cluster.node_table
         duration = entry.job_class.key.duration
         if (
@@ -129,7 +161,7 @@ def estimate_job_start(
             yield
             start = max(cluster.now + 1, job.not_before)  # how long a launch takes is not known
             window = AvailabilityWindow(
-                cluster, job, entry.job_class.sched_class, start, start + duration, ahead_of(entry)
+                cluster, job, entry.job_class.sched_class, start, start + duration, _ahead_of(cluster, entry, queue)
             )
             if selection := window.choose(launchable | cluster.node_table.usable):
                 found.append(new_reservation(cluster, job, entry, selection, window.start, window.end))

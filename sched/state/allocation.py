@@ -9,8 +9,9 @@ from batchyard.sched.model.step import Step, StepSpec
 
 
 class StepRequest(NamedTuple):
-    """An srun's request for a step."""
+    """An srun's request for a step, or for one component of a heterogeneous step."""
 
+    job: int
     spec: StepSpec
     token: bytes  # the same in each retry of the RPC
     payload: tuple[bytes, ...]  # the digests of its program and environment
@@ -35,8 +36,9 @@ class JobAllocation:
     steps: dict[int, Step] = field(default_factory=dict)
     # Finished steps stay here, so that a retried RPC starts none of them again.
     step_of_token: dict[bytes, Step] = field(default_factory=dict)
-    # The requests that wait for resources, by RPC id, in order of arrival.
-    pending_steps: dict[int, StepRequest] = field(default_factory=dict)
+    # The steps that wait for resources, by RPC id and in order of arrival, each with a request for each component.
+    # The leader of a heterogeneous job has those of all its components.
+    pending_steps: dict[int, list[StepRequest]] = field(default_factory=dict)
     # Something has changed that may let a pending step start.
     retry_pending_steps: bool = False
     # The step that each srun is attached to, by RPC id.

@@ -146,6 +146,12 @@ class ClusterState:
                 array.failures[job.exit] += 1
         self.reindex(job)
 
+    def components_of(self, job: Job) -> list[Job]:
+        """The components of the job's heterogeneous job that are in memory, the leader first; or else the job alone."""
+        if not job.het_id:
+            return [job]
+        return [self.jobs[job_id] for job_id in job.het_ids if job_id in self.jobs]
+
     def job_changed(self, job: Job, log_line: str = "") -> None:
         """The job's record has changed: index it, save it and advance it. A `log_line` goes to its history."""
         self.reindex(job)

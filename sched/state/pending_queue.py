@@ -179,6 +179,7 @@ class PendingQueue:
         return self.pass_reasons.get(job_id, PendingReason.PRIORITY)
 
     def block(self, job_class: JobClass, blocked: Blocked) -> None:
+        self._forget_block(job_class)
         job_class.blocked = blocked
         self._blocked_classes.setdefault(blocked.wake_on, set()).add(job_class)
         job_class.update_head()
@@ -206,13 +207,16 @@ class PendingQueue:
         job_class = self.job_classes[key] = JobClass(key, next(self._serials), node_set)
         return job_class
 
-    def _remove_class(self, job_class: JobClass) -> None:
-        del self.job_classes[job_class.key]
+    def _forget_block(self, job_class: JobClass) -> None:
         if job_class.blocked:
             blocked_alike = self._blocked_classes[job_class.blocked.wake_on]
             blocked_alike.remove(job_class)
             if not blocked_alike:
                 del self._blocked_classes[job_class.blocked.wake_on]
+
+    def _remove_class(self, job_class: JobClass) -> None:
+        del self.job_classes[job_class.key]
+        self._forget_block(job_class)
         job_class.node_set.class_count -= 1
         if not job_class.node_set.class_count:
             del self.node_sets[job_class.sched_class.nodes]

@@ -103,6 +103,7 @@ def _dump_job(row: AccountingRow) -> JsonObject:
         "derived_exit_code": dump_exit_code(job.derived_exit),
         "exit_code": dump_exit_code(job.exit),
         "flags": _start_flags(job),
+        "het": {"job_id": job.het_id, "job_offset": optional_number(job.het_offset)},
         "hold": bool(job.held),
         "job_id": job.id,
         "kill_request_user": "" if job.cancelled_by is None else user_name(job.cancelled_by),

@@ -13,9 +13,9 @@ from batchyard.client.views.fields.job import JOB_FIELDS, STEP_FIELDS
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.resources import format_gres_detail
 from batchyard.sched.model.bitmaps import set_bits
-from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.resources import NodeAllocation
+from batchyard.sched.model.sluid import sluid
 from batchyard.sched.model.step import step_label
 
 # These tables give the field of the text output behind each key of JSON. First come the values that are plain.
@@ -57,6 +57,7 @@ _JOB_PLAIN = {
     "submit_line": "SubmitLine",
     "system_comment": "system_comment",
     "tres_alloc_str": "AllocTRES",
+    "het_job_id_set": "HetJobIDSet",
     "tres_bind": "tres-bind",
     "tres_freq": "tres-freq",
     "tres_per_job": "tres-per-job",

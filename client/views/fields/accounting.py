@@ -11,7 +11,7 @@ from batchyard.client.views.field import Field, FieldTable, plain_text, time_fie
 from batchyard.client.views.fields.job import JOB_FIELDS, container_location
 from batchyard.client.views.resources import format_devices_by_node
 from batchyard.conf.values.times import format_duration
-from batchyard.sched.model.filenames import sluid
+from batchyard.sched.model.sluid import sluid
 from batchyard.sched.model.step import step_label
 from batchyard.sched.model.tres import TresCounts
 from batchyard.sched.model.usage import UsageStats

@@ -9,10 +9,12 @@ from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.resources import format_devices_by_node
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.gres import format_gres, format_licenses
+from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.times import format_duration
-from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.job import TOP_PRIORITY
 from batchyard.sched.model.resources import ResourceRequest
+from batchyard.sched.model.sluid import sluid
+from batchyard.sched.model.step import step_label, step_number
 from batchyard.sched.model.tres import TresCounts
 
 # The fields that differ between the pending tasks of one array. squeue formats all others once for the whole array.
@@ -186,9 +188,9 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("Feature", "FEATURES", lambda v: v.request.constraint, "f"),
     Field("GroupID", "GROUP", lambda v: v.job.owner.gid, "G"),
     Field("GroupName", "GROUP", lambda v: v.group, "g"),
-    unset_field("HetJobID", "HET_JOB_ID", "N/A"),
-    unset_field("HetJobIDSet", "HET_JOB_ID_SET", "N/A"),
-    unset_field("HetJobOffset", "HET_JOB_OFFSET", "N/A"),
+    Field("HetJobID", "HET_JOB_ID", lambda v: v.job.het_id or None, unset="N/A"),
+    Field("HetJobIDSet", "HET_JOB_ID_SET", lambda v: format_ids(v.job.het_ids), unset="N/A"),
+    Field("HetJobOffset", "HET_JOB_OFFSET", lambda v: v.job.het_offset, unset="N/A"),
     Field("JobArrayID", "JOBID", lambda v: v.label, "i", show=str, order=lambda v: v.id_order),
     Field("JobID", "JOBID", lambda v: v.job.id, "A"),
     unset_field("LastSchedEval", "LAST_SCHED_EVAL", "N/A"),
@@ -319,7 +321,12 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
 
 def _step_order(view: StepView) -> tuple[tuple[int, int], bool, int]:
     """Sorts by job and then by step, with the batch step last."""
-    return view.parent.id_order, view.is_batch, view.step.id
+    return view.parent.id_order, view.is_batch, step_number(view.step.id)
+
+
+def _step_id(view: StepView) -> str:
+    """Unlike sacct, squeue and scontrol name a component of a heterogeneous job by its own id here."""
+    return f"{view.step.job}.{step_label(view.step.id)}" if view.parent.job.het_id else view.label
 
 
 STEP_FIELDS: FieldTable[StepView] = FieldTable(
@@ -343,7 +350,7 @@ STEP_FIELDS: FieldTable[StepView] = FieldTable(
     Field("STDERR", "STDERR", lambda v: v.path(v.step.spec.stderr), unset="N/A"),
     Field("STDIN", "STDIN", lambda v: v.path(v.step.spec.stdin), unset="N/A"),
     Field("STDOUT", "STDOUT", lambda v: v.path(v.step.spec.stdout), unset="N/A"),
-    Field("StepID", "STEPID", lambda v: v.label, "i", order=_step_order),
+    Field("StepID", "STEPID", _step_id, "i", order=_step_order),
     Field("StepName", "NAME", lambda v: v.name, "j", aliases=("Name",)),
     Field("StepState", "STATE", lambda v: v.state),
     duration_field("TimeLimit", "TIME_LIMIT", lambda v: v.step.spec.time_limit or None, "l"),

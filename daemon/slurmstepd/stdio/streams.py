@@ -76,7 +76,7 @@ class StepStdio:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, step_io.LARGE_PIPE_SIZE)
         self._srun = Channel(self._loop, sock, _decode_from_srun, self._receive, self._on_hangup)
         self._srun.on_drain = self._resume_reading
-        self._srun.send(step_io.SupervisorHello(address.token, self._local.node_id))
+        self._srun.send(step_io.SupervisorHello(address.token, self._local.layout.first_entry + self._local.node_id))
 
     def send_to_srun(self, message: step_io.ToSrun) -> None:
         if self._srun:
@@ -238,7 +238,7 @@ class StepStdio:
     def _open_relay(self, rank: int, stream: int, on_output: Callable[[bytes], object]) -> int:
         """An output that the supervisor reads, and passes to `on_output`."""
         program = self._local.program
-        ntasks = self._local.step.ntasks
+        ntasks = self._local.layout.ntasks
         if program.unbuffered and stream == STDOUT:
             our_end, task_end = _open_raw_terminal()  # which makes the C library flush each line
         else:

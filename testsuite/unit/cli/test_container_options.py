@@ -11,7 +11,7 @@ from batchyard.sched.model.container import Container, ContainerMount
 
 def container_of(line, script=b"#!/bin/sh\n", **environ):
     context = SubmitContext([], environ, "/here", "host", 1, 1, 0o022, {}, 0, pytest.fail)
-    return build_batch_job(SBATCH_OPTIONS.scan(line.split(), context), context, lambda: script).spec.container
+    return build_batch_job([SBATCH_OPTIONS.scan(line.split(), context)], context, lambda: script).spec.container
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_shapes(line, expected):
         ("-F /dev/null", "lists no nodes"),
         ("--gres=help", "NAME[:TYPE][:COUNT]"),
         ("\u2013N2", "an en dash: type a plain -"),
-        ("-n1 : -n1", "heterogeneous"),
+        (" : ".join(["-n1"] * 129), "at most 128 components"),
     ],
 )
 def test_refusals(line, message):
@@ -152,7 +152,7 @@ def test_a_job_is_made_from_its_context_and_not_from_this_process(monkeypatch, t
         nice=4,
         warn=warnings.append,
     )
-    job = build_batch_job(SBATCH_OPTIONS.scan(["job"], submitter), submitter)
+    job = build_batch_job([SBATCH_OPTIONS.scan(["job"], submitter)], submitter)
     assert job.spec == JobSpec(
         name="job",
         request=ResourceRequest(1, 1, ntasks=1, nodelist=("a", "b")),
@@ -176,7 +176,7 @@ def test_options_end_at_the_command():
 
 
 def test_srun_refuses_a_second_component_after_its_command():
-    assert "heterogeneous" in refusal(main.main, ["a", ":", "-n1", "b"], QUIET)
+    assert "No command" in refusal(main.main, ["a", ":", "-n1"], QUIET)
 
 
 @pytest.mark.parametrize(

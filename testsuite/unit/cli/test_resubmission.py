@@ -20,7 +20,7 @@ def options(text):
 
 
 def submission(text):
-    return build_batch_job(CommandLine(options(f"{text} --wrap true"), []), CONTEXT)
+    return build_batch_job([CommandLine(options(f"{text} --wrap true"), [])], CONTEXT)
 
 
 def rerun_spec(old, new):

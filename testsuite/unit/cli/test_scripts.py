@@ -105,7 +105,7 @@ def test_kinds_of_memory_clash_except_with_a_variable(monkeypatch):
         ("#SBATCH --time=2h\n#SBATCH -N1", r"Invalid --time specification.*2:00:00.*line 2"),
         ("#SBATCH --mem=1.5G", r"write 1536M"),
         ("#SBATCH -J it's", r"line 2: Unmatched"),
-        ("#SBATCH -n1\n#SBATCH hetjob", r"heterogeneous"),
+        ("#SBATCH -n1\n#SBATCH hetjobs", r"Invalid directive"),
         ("#PBS -l walltime=soon", r"from a #PBS line"),
     ],
 )

@@ -9,8 +9,8 @@ from unit.cli.query.records import NOW, job, node
 from batchyard.client.views.fields.reference import field_reference
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.conf.values.dependency import parse_dependencies
-from batchyard.sched.model.filenames import sluid
 from batchyard.sched.model.resources import ResourceRequest
+from batchyard.sched.model.sluid import sluid
 
 
 def test_squeue_default(busy_cluster):
@@ -225,7 +225,7 @@ def test_sstat_shows_the_first_step_unless_told_otherwise(busy_cluster):
         ("squeue --yaml", "--yaml is not supported"),
         ("squeue -M other", "No cluster 'other'"),
         ("squeue -t nonsense", "Invalid job state"),
-        ("squeue -j 5+1", "heterogeneous"),
+        ("squeue -j 5+1_2", "Invalid job id"),
         ("squeue -j 9", "slurm_load_jobs error: Invalid job id specified"),
         ("sacct -o nonsense", 'Invalid field requested: "nonsense"'),
         ("sacct -S now -E now-1day", "is after end time"),
