@@ -11,9 +11,11 @@ withdrawn with the reason. A conf whose `Gres` was edited by hand is left alone.
 import contextlib
 import os
 import re
+import signal
 import subprocess
 from collections import Counter
 from collections.abc import Sequence
+from math import inf
 from pathlib import Path
 
 from batchyard.cli.batchyard import daemons, logout, processes
@@ -26,7 +28,7 @@ from batchyard.client.submit.target_cluster import beside_slurm_failure
 from batchyard.conf.location import boot_link, find_real_slurm_conf, installed_command, personal_directory
 from batchyard.conf.records import Config
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.job import Exit, Job, JobState
 from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.replies import JobErrors, NodesReply
 
@@ -39,6 +41,8 @@ _NODE_LINE = re.compile(
 )
 _NODE_SIZE = re.compile(r"^NodeName=\S+ CPUs=(?P<cpus>[1-9]\d*) .*RealMemory=(?P<memory>\d+) ", re.M)
 _NODE_REPORT_TIMEOUT = 5  # seconds for the node to report what became of the interrupted jobs
+_LOGOUT_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)
+_LOGOUT_SECONDS = 2  # a job that was killed this shortly before the controller stopped was killed together with it
 _MAX_JOBS_REPORTED = 10
 
 GresCounts = Counter[str]  # by name and type, as in {"gpu:t4": 2, "neuron": 4}
@@ -193,7 +197,7 @@ def start_daemons(directory: ClusterDirectory, config: Config, console: Console)
     interrupted: list[Job] = []
     try:
         if missing != [CONTROLLER] and _may_have_lost_jobs(directory, config):
-            interrupted = _hold_running_jobs(config, missing, scope.wrapper)
+            interrupted = _find_interrupted_jobs(config, missing, scope.wrapper)
         daemons.start_missing(config, scope.wrapper)
     except Failure:  # a controller without its node would take the next command's job, and never run it
         daemons.stop(config, missing)
@@ -224,11 +228,26 @@ def _may_have_lost_jobs(directory: ClusterDirectory, config: Config) -> bool:
     return has_run_before and not ClusterProcesses(directory, daemons.spools(config)).supervisors()
 
 
-def _hold_running_jobs(config: Config, missing: list[str], wrapper: Sequence[str]) -> list[Job]:
-    """Hold them before the node reports them lost, or they would run again and overwrite their output."""
+def _find_interrupted_jobs(config: Config, missing: list[str], wrapper: Sequence[str]) -> list[Job]:
+    """A logout signals all processes, in no set order. So the controller may still have recorded a job's end."""
+    last_sign_of_life = inf
     if CONTROLLER in missing:
+        with contextlib.suppress(OSError):
+            last_sign_of_life = os.path.getmtime(config.settings.controller_log_file)
         daemons.start(config, [CONTROLLER], wrapper)
     client = RpcClient(config.path)
+    failed = client.list_jobs(calls.ListJobs(calls.JobFilter(states=("FAILED",)))).jobs
+    killed = [job for job in failed if _was_killed_at(job, last_sign_of_life)]
+    return killed + _hold_running_jobs(client)
+
+
+def _was_killed_at(job: Job, time: float) -> bool:
+    was_killed = job.exit.status in (Exit(signal=number).status for number in _LOGOUT_SIGNALS)
+    return was_killed and job.end_time > time - _LOGOUT_SECONDS
+
+
+def _hold_running_jobs(client: RpcClient) -> list[Job]:
+    """Hold them before the node reports them lost, or they would run again and overwrite their output."""
     jobs = client.list_jobs(calls.ListJobs(calls.JobFilter(states=("RUNNING", "SUSPENDED")))).jobs
     if jobs:
         client.call(calls.ControlJobs(daemons.job_references(jobs), calls.JobAction.USER_HOLD), JobErrors)

@@ -15,7 +15,6 @@ other waits for.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -118,20 +117,25 @@ def _holds_resources(spec: StepSpec) -> bool:
 
 def _fit_components(
     cluster: ClusterState, requests: list[StepRequest], idle: bool
-) -> Iterator[tuple[StepRequest, StepFit]]:
-    """Each request with its fit. Within one job, a component keeps off the nodes that the others have, or name."""
+) -> list[tuple[StepRequest, StepFit]]:
+    """Each request with its fit. Within one job, a component keeps off the nodes that the others have, or name.
+
+    The components with the most tasks choose first, or a small one might take the only node that those fit on.
+    """
     taken_by_job: dict[int, set[str]] = defaultdict(set)
     for request in requests:
         taken_by_job[request.job].update(request.spec.request.nodelist)
-    for request in requests:
-        spec = request.spec
-        taken = taken_by_job[request.job]
+    fits = {}
+    for het_offset in sorted(range(len(requests)), key=lambda offset: -requests[offset].spec.request.ntasks):
+        job_id, spec, _, _ = requests[het_offset]
+        taken = taken_by_job[job_id]
         if of_others := taken.difference(spec.request.nodelist):
             spec = replace(spec, request=replace(spec.request, exclude=(*spec.request.exclude, *sorted(of_others))))
-        step_fit = fit_step(cluster, cluster.jobs[request.job], spec, idle=idle or not _holds_resources(spec))
-        yield request, step_fit
+        step_fit = fit_step(cluster, cluster.jobs[job_id], spec, idle=idle or not _holds_resources(spec))
+        fits[het_offset] = step_fit
         if not isinstance(step_fit.placement, FitFailure):
             taken.update(allocated.node for allocated in step_fit.placement)
+    return [(request, fits[het_offset]) for het_offset, request in enumerate(requests)]
 
 
 def _number_ranks_through(steps: list[Step]) -> None:

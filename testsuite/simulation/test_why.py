@@ -29,6 +29,7 @@ from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched import core
 from batchyard.sched.explain import reasons
 from batchyard.sched.lifecycle import arrays
+from batchyard.sched.lifecycle.lookup import find_jobs
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.explanation_text import NEVER_STARTS
@@ -102,7 +103,7 @@ class WhyRig(AccountingRig):
             for name in changes.keys() & ResourceRequest.__struct_fields__:  # the options say the same
                 assert spec_field(from_options, name) == changes[name] or not changes[name] or name == "tres_per_task"
         self.wait(0)
-        found = arrays.find(self.cluster, ref)
+        found = find_jobs(self.cluster, ref)
         return max(found, key=lambda job: (job.start_time, job.id))
 
     def set_partition(self, **fields):
@@ -203,7 +204,13 @@ def lost_association(rig):
 TWO_GPUS = {"gres_per_job": gpu(2), "time_limit": HOUR}
 MAINTENANCE = {"flags": ("MAINT",), "users": ("root",)}
 
+
 # The reason, a function that makes such a job, a part of the explanation, and the end of the last suggested command.
+def job_with_held_component(rig):
+    (submitted,) = rig.call(calls.SubmitJob(rig.token(), JobSpec(), (JobSpec(hold=True),)), ANN)
+    return rig.cluster.jobs[submitted.job]
+
+
 CASES = [
     ("JobHeldUser", lambda rig: rig.job(hold=True), "it is held", "release 1"),
     ("JobHeldAdmin", held_by_admin, "only one can release it", None),
@@ -229,6 +236,7 @@ CASES = [
     ),
     ("BeginTime", lambda rig: rig.job(begin=rig.now + 60), "not to begin before", "StartTime=now"),
     ("SchedDefer", lambda rig: last(rig.set_settings(batch_delay=9), rig.job()), "batch_sched_delay", None),
+    ("WaitingForComponent", job_with_held_component, "its component 1+1 waits: JobHeldUser", None),
     (
         "JobArrayTaskLimit",
         lambda rig: rig.job(array=((1, 5, 1),), array_throttle=2, time_limit=60),

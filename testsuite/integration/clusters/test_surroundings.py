@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from processes import has_ended
 
 import atf
 from batchyard.client.transport.local_rpc import is_slurmd_listening
@@ -123,6 +124,18 @@ def test_a_killed_personal_cluster_holds_the_job_that_it_was_running(home):
     assert atf.get_job_parameter(1, "Reason") == "JobHeldUser" and Path("out").read_text() == first
     atf.run_command("scontrol release 1", fatal=True)
     atf.wait_for_job_state(1, "COMPLETED", fatal=True)
+
+
+def test_a_job_that_a_logout_killed_before_the_daemons_is_reported_too(home):
+    atf.run_command("sbatch -o out --wrap 'echo $$; exec sleep 600'", fatal=True)
+    psutil.Process(int(atf.wait_for_text("out"))).terminate()
+    atf.wait_for_job_state(1, "FAILED", fatal=True)
+    daemons = [psutil.Process(int(path.read_text())) for path in home.glob("[!.]*/run/*.pid")]
+    everything = [*daemons, *(child for each in daemons for child in each.children(recursive=True))]
+    atf.run_command(f"kill {' '.join(str(process.pid) for process in everything)}")
+    atf.repeat_until(lambda: all(map(has_ended, everything)), fatal=True)
+    said = atf.run_command_error("srun true", fatal=True)
+    assert "job 1 was running when your personal cluster was killed" in said and "it is FAILED" in said
 
 
 def test_the_next_job_starts_a_personal_cluster_s_dead_node_again(home):

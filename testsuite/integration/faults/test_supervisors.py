@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from processes import has_ended
 
 import atf
 from batchyard.client.rpc_client import RpcClient
@@ -47,13 +48,6 @@ def setup():
     atf.require_config_parameter("GresTypes", "gpu")
     atf.require_nodes(1, [("CPUs", 4), ("Gres", "gpu:1")])
     atf.require_slurm_running()
-
-
-def ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def set_time_limit(job, seconds):
@@ -161,7 +155,7 @@ def test_a_stalled_reader_holds_the_tasks_back_and_loses_nothing():
 def test_an_srun_with_a_stalled_reader_obeys_signals():
     srun, task = start_flood()
     srun.terminate()
-    atf.repeat_until(lambda: ended(task), fatal=True)
+    atf.repeat_until(lambda: has_ended(task), fatal=True)
     srun.terminate()
     assert srun.wait(60) == 128 + signal.SIGTERM
     atf.cancel_all_jobs()
@@ -189,7 +183,7 @@ def test_a_full_spool_drains_its_node_and_loses_no_job():
             fill()
             atf.kill_daemon("node1")  # so that only the spool can keep the result
             Path("go").touch()
-            atf.repeat_until(lambda: ended(supervisor), fatal=True)
+            atf.repeat_until(lambda: has_ended(supervisor), fatal=True)
             atf.start_daemons()
             atf.wait_for_job_state(running, "FAILED", fatal=True)
             assert atf.get_job_parameter(running, "ExitCode") == "7:0"
@@ -217,6 +211,6 @@ def test_setting_a_node_s_clock_does_not_postpone_a_time_limit():
     atf.run_command(f"sstat -j {job}.batch", quiet=True)  # its answer comes after the new limit has arrived
     atf.kill_daemon("node1")  # so that only the supervisor can end it
     atf.run_command("ln -sfn -- -86400 offset", fatal=True)
-    atf.repeat_until(lambda: ended(task), fatal=True)
+    atf.repeat_until(lambda: has_ended(task), fatal=True)
     atf.start_daemons()
     atf.wait_for_job_state(job, "TIMEOUT", fatal=True)
