@@ -52,6 +52,9 @@ class ResourceRequest(Record, frozen=True, cache_hash=True):
     contiguous: bool = False
     spread: bool = False
     switches: Count = 0  # the maximum number of leaf switches
+    segment_size: Count = 0  # its nodes come in segments of this size, each within one block of the topology
+    spread_segments: bool = False  # no two segments are in the same block
+    consolidate_segments: bool = False  # the segments are in as few blocks as can hold them
     oversubscribe: bool = False
     use_min_nodes: bool = False
     gpu_memory: Size = 0  # that each GPU must have
