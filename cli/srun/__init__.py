@@ -12,6 +12,7 @@ tasks' streams, signals and exits pass over those connections.
     supervisors          the connections to the step's supervisors
     streams              srun's own standard streams, files and terminal
     multiprog            the file of --multi-prog
+    x11                  --x11
     mpi                  whether a step gets PMI
     pmi                  the PMI server
 """

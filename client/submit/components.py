@@ -85,6 +85,7 @@ _OF_WHOLE_COMMAND = frozenset(
         "wait",
         "wait-all-nodes",
         "wrap",
+        "x11",
     ]
 )
 _OTHER_MEMORY_OPTIONS = ("mem-per-cpu", "mem-per-gpu")

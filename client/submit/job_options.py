@@ -170,6 +170,7 @@ _STREAMS_AND_ENVIRONMENT = (
     _option("e,error=err", "stderr", parsers.path, "file for standard error", "SBATCH_ERROR SRUN_ERROR SLURM_STDERRMODE", commands=[SBATCH, SRUN]),
     _option("open-mode=mode", "append", parsers.open_mode, "append or truncate", "*OPEN_MODE", commands=[SBATCH, SRUN]),
     _option("export=names", "export", str, "variables to pass on: ALL, NONE, NIL or a list", "SBATCH_EXPORT SRUN_EXPORT_ENV SLURM_EXPORT_ENV", commands=[SBATCH, SRUN]),
+    _option("x11=nodes", "", values.one_of("all", "first", "last"), "show windows on your display, from all, the first or the last of the nodes", "SLURM_JOB_X11", commands=[SALLOC, SRUN], implicit_value="all"),
     _option("propagate=limits", "propagate", parsers.propagated_limits, "resource limits to pass on", commands=[SBATCH, SRUN], implicit_value="all"),
 )
 _CONTAINERS = (
@@ -275,7 +276,6 @@ _REFUSED = (
     _refused("mcs-label=label", "there are no MCS labels"),
     _refused("resv-ports[=count]", "ports are not reserved", "SLURM_RESV_PORTS"),
     _refused("reboot", "nodes are not rebooted"),
-    _refused("x11[=nodes]", "X11 is not forwarded", commands=[SALLOC, SRUN]),
     _refused("uid=user", "submit as that user, for example with sudo -u", commands=[SBATCH]),
     _refused("gid=group", "submit as that user, for example with sudo -u", commands=[SBATCH]),
     _refused("batch=list", "the script always runs on the job's first node", "*BATCH", commands=[SBATCH]),

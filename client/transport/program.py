@@ -30,6 +30,16 @@ class SrunAddress(Record, frozen=True):
     tunnel: TunnelAddress | None = None
 
 
+class X11Display(Record, frozen=True):
+    """The display of an srun that has --x11."""
+
+    nodes: str  # those of the job that get it: all, first or last
+    name: str  # as DISPLAY has it on srun's host
+    screen: int
+    cookie: bytes
+    tunnel: TunnelAddress | None = None  # leads to the X server from other hosts
+
+
 class Program(Record, frozen=True):
     """The part of a submission that only the nodes need. The controller stores it as a blob, and never decodes it."""
 
@@ -52,6 +62,7 @@ class Program(Record, frozen=True):
     terminal: tuple[int, int] | None = None  # rows and columns, for --pty
     pmi: bool = False
     cpu_bind: str = ""
+    x11: X11Display | None = None
     task_prolog: bytes = b""
     task_epilog: bytes = b""
     job_variables: dict[str, str] = {}  # in a heterogeneous job, these replace those of the step's own component

@@ -16,6 +16,8 @@ from batchyard.client.transport.channel import connect
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import TunnelAddress
 
+LocalAddress = str | tuple[str, int]  # of a Unix socket, or a host and a TCP port
+
 # The first byte of a message says what it is.
 _DATA = b"d"
 _CREDIT = b"c"
@@ -88,7 +90,7 @@ class _TunnelEnd:
             self._loop.on_writable(self._local.fileno(), None)
 
 
-def start_tunnel_server(local_address: str, address: str, ports: tuple[int, int] | None) -> TunnelAddress:
+def start_tunnel_server(local_address: LocalAddress, address: str, ports: tuple[int, int] | None) -> TunnelAddress:
     """srun's end: each supervisor that comes through appears as a connection to srun's local socket."""
     loop = EventLoop()
     server_key, server_secret = zmq.curve_keypair()
@@ -102,7 +104,12 @@ def start_tunnel_server(local_address: str, address: str, ports: tuple[int, int]
     def receive(frames: list[bytes]) -> None:
         peer = frames[0]
         if peer not in ends:
-            ends[peer] = _TunnelEnd(loop, connect(local_address), lambda data: router.send(peer, data))
+            try:
+                local = connect(local_address) if isinstance(local_address, str) else _connect_by_tcp(local_address)
+            except OSError:
+                router.send(peer, _END)
+                return
+            ends[peer] = _TunnelEnd(loop, local, lambda data: router.send(peer, data))
         ends[peer].receive(frames[-1])
 
     router = curve.ZmqChannel(loop, raw, receive)
@@ -110,8 +117,21 @@ def start_tunnel_server(local_address: str, address: str, ports: tuple[int, int]
     return TunnelAddress(address, port, server_key, client_key, client_secret)
 
 
+def _connect_by_tcp(address: tuple[str, int]) -> socket.socket:
+    sock = socket.create_connection(address, _CONNECT_TIMEOUT)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return sock
+
+
 def connect_to_tunnel(tunnel: TunnelAddress) -> socket.socket:
     """A supervisor's end. The socket closes once srun has had everything, or if the connection fails."""
+    thread_socket, caller_socket = socket.socketpair()
+    carry_through_tunnel(thread_socket, tunnel)
+    return caller_socket
+
+
+def carry_through_tunnel(local: socket.socket, tunnel: TunnelAddress) -> None:
+    """Join a connection to the far end of the tunnel, until either side closes it."""
     context: curve.ZmqContext = zmq.Context.instance()  # a context of its own would hang when it is collected
     loop = EventLoop()
     try:
@@ -121,8 +141,7 @@ def connect_to_tunnel(tunnel: TunnelAddress) -> socket.socket:
         raw.connect(f"{_url(tunnel.address)}:{tunnel.port}")
     except zmq.ZMQError as error:
         raise OSError(f"cannot reach its srun at {tunnel.address}: {error}") from None
-    thread_socket, caller_socket = socket.socketpair()
-    end = _TunnelEnd(loop, thread_socket, lambda data: dealer.send(data))
+    end = _TunnelEnd(loop, local, lambda data: dealer.send(data))
     connect_timeout = loop.after(_CONNECT_TIMEOUT, end.close)
 
     def receive(frames: list[bytes]) -> None:
@@ -132,7 +151,6 @@ def connect_to_tunnel(tunnel: TunnelAddress) -> socket.socket:
     curve.ZmqChannel(loop, monitor, lambda _: loop.after(1, end.close))  # the last messages may still be unread
     dealer = curve.ZmqChannel(loop, raw, receive)
     threading.Thread(target=loop.run, kwargs={"until": lambda: not end.open}, daemon=True).start()
-    return caller_socket
 
 
 def _configure(raw: curve.ZmqSocket, address: str) -> None:

@@ -105,7 +105,7 @@ _HARMLESS = [
     Key("PrioritySiteFactorParameters", support=_only_tunes("PrioritySiteFactorPlugin")),
     Key("SchedulerTimeSlice", SECONDS, "30", support=_only_tunes("PreemptMode=GANG")),
     Key("SwitchParameters", support=_only_tunes("SwitchType")),
-    Key("X11Parameters", support=_only_tunes("PrologFlags=X11")),
+    Key("X11Parameters", support=harmless("each step has an authority file of its own")),
     Key("CompleteWait", SECONDS, "0", support=harmless("it only changes which nodes are free when a job is placed")),
     Key("CpuFreqGovernors", default="OnDemand,Performance,UserSpace", support=harmless(NO_CLOCKS)),
     Key("DataParserParameters", support=harmless("--json has one format")),
@@ -226,7 +226,7 @@ _BY_VALUE = [
             "ForceRequeueOnFail": loss("a job with --no-requeue fails when its Prolog does"),
             "RunInJob": loss("the Prolog and Epilog run outside the job's limits"),
             "Serial": loss("the prologs and epilogs of different jobs run at the same time"),
-            "X11": loss("X11 is not forwarded, and --x11 is refused"),
+            "X11": harmless("--x11 works without it"),
         },
     ),
     _list_key(

@@ -19,6 +19,7 @@ from batchyard.sched.model.bitmaps import ALL_BITS, NO_BITS, NodeBitmap, union
 from batchyard.sched.model.job import MAX_HET_COMPONENTS, Identity, JobSpec
 from batchyard.sched.model.replies import BAD_ARGUMENT, BAD_ARRAY, BAD_LICENSE, NOT_AVAILABLE, Refused
 from batchyard.sched.model.resources import Resources
+from batchyard.sched.model.spec_fields import with_spec_fields
 from batchyard.sched.policy import admission, limits, partitions
 from batchyard.sched.policy.sched_classes import idle_nodes, place_on
 from batchyard.sched.state.cluster import ClusterState
@@ -73,6 +74,8 @@ def as_later_component(spec: JobSpec, leader: JobSpec) -> JobSpec:
 
 def _require_fit_together(cluster: ClusterState, specs: list[JobSpec]) -> None:
     known = cluster.node_table.partitions
+    # Labels may change, and the wait for switches ends, so neither refuses.
+    specs = [with_spec_fields(spec, {"select": (), "switches": 0}) for spec in specs]
     choices = [[partitions.sched_class_in(cluster, spec, known[name]) for name in spec.partitions] for spec in specs]
     # A component that fits nowhere by itself was admitted to wait, as for a partition's limits to be raised.
     each_fits = all(any(each.fits_when_idle for each in classes) for classes in choices)

@@ -127,6 +127,8 @@ class HetJob:
         choices = [[entry.job_class.sched_class for entry in component.entries] for component in self.components]
         if het_jobs.fit_together_when_idle(self._cluster, choices, node_table.usable):
             return None
+        if not het_jobs.fit_together_when_idle(self._cluster, choices, ALL_BITS):  # as after an update
+            return Blocked(PendingReason.BAD_CONSTRAINTS, NODES_CHANGED)
         launchable = union(entry.job_class.sched_class.nodes for entry in self.entries) & node_table.launchable
         return Blocked(PendingReason.WAITING_FOR_NODES if launchable else PendingReason.NODES_DOWN, NODES_CHANGED)
 

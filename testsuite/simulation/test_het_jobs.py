@@ -247,4 +247,6 @@ def test_whatever_happens_every_job_runs_in_the_end(first_jobs, events, hooks):
     while rig.running:
         rig.end(*next(iter(rig.running)))
         rig.wait(0)
-    assert not [(job.id, job.het_id, job.state, job.reason) for job in rig.cluster.jobs.values() if not job.finished]
+    # A job is admitted with labels that leave its components no room together, since labels may change.
+    for job in rig.cluster.jobs.values():
+        assert job.finished or any(each.spec.request.select for each in rig.cluster.components_of(job))
