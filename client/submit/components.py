@@ -11,83 +11,23 @@ from batchyard.sched.model.job import MAX_HET_COMPONENTS
 
 SEPARATOR = ":"
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # These options hold for the later components too, unless those have their own.
-_PROPAGATED = frozenset(
-    [
-        "account",
-        "acctg-freq",
-        "begin",
-        "clusters",
-        "comment",
-        "deadline",
-        "delay-boot",
-        "dependency",
-        "distribution",
-        "error",
-        "exclude",
-        "export",
-        "hold",
-        "input",
-        "job-name",
-        "kill-on-bad-exit",
-        "label",
-        "mem",
-        "no-kill",
-        "no-requeue",
-        "nice",
-        "open-mode",
-        "output",
-        "priority",
-        "profile",
-        "propagate",
-        "qos",
-        "requeue",
-        "reservation",
-        "signal",
-        "slurmd-debug",
-        "task-epilog",
-        "task-prolog",
-        "time",
-        "time-min",
-        "unbuffered",
-        "wckey",
-        "chdir",
-    ]
-)
+_PROPAGATED = _names("""
+    account acctg-freq begin chdir clusters comment deadline delay-boot dependency distribution error exclude export
+    hold input job-name kill-on-bad-exit label mem nice no-kill no-requeue open-mode output priority profile propagate
+    qos requeue reservation signal slurmd-debug task-epilog task-prolog time time-min unbuffered wckey
+""")
 # These are about the command as a whole, in whichever component they stand.
-_OF_WHOLE_COMMAND = frozenset(
-    [
-        "bell",
-        "disable-status",
-        "epilog",
-        "export-file",
-        "get-user-env",
-        "help",
-        "ignore-pbs",
-        "ignore-signals",
-        "immediate",
-        "jobid",
-        "kill-command",
-        "mpi",
-        "no-bell",
-        "no-shell",
-        "notify",
-        "parsable",
-        "prolog",
-        "pty",
-        "quiet",
-        "quit-on-interrupt",
-        "snapshot",
-        "test-only",
-        "usage",
-        "verbose",
-        "version",
-        "wait",
-        "wait-all-nodes",
-        "wrap",
-        "x11",
-    ]
-)
+_OF_WHOLE_COMMAND = _names("""
+    bell disable-status epilog export-file get-user-env help ignore-pbs ignore-signals immediate jobid kill-command
+    mpi no-bell no-shell notify parsable prolog pty quiet quit-on-interrupt snapshot test-only usage verbose version
+    wait wait-all-nodes wrap x11
+""")
 _OTHER_MEMORY_OPTIONS = ("mem-per-cpu", "mem-per-gpu")
 
 

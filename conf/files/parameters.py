@@ -101,7 +101,7 @@ SCHEDULER = {
     "bb_array_stage_cnt": harmless("it only tunes BurstBufferType"),
     "correspond_after_task_cnt": harmless("aftercorr follows every task"),
     "delay_boot": harmless(NO_REBOOTS),
-    "disable_job_shrink": harmless("a running job cannot be resized"),
+    "disable_job_shrink": WORKS,
     "enable_user_top": harmless("users may always reorder their own jobs"),
     "Ignore_NUMA": harmless("a NUMA node never counts as a socket"),
     "no_backup_scheduling": harmless("it only tunes a backup controller"),
@@ -120,7 +120,7 @@ SCHEDULER = {
     "max_array_tasks": loss("an array may have as many tasks as MaxArraySize allows"),
     "max_script_size": loss("the limit for a script stays at 4 MiB"),
     "max_submit_line_size": loss("a command line is not held to this size"),
-    "nohold_on_prolog_fail": loss("a job whose Prolog fails is held"),
+    "nohold_on_prolog_fail": WORKS,
     "time_min_as_soft_limit": loss("a job that starts with --time-min has its time limit cut"),
 }
 
@@ -141,7 +141,7 @@ SLURMCTLD = {
         "rl_bucket_size rl_enable rl_log_freq rl_refill_period rl_refill_rate rl_table_size",
         harmless("each user's requests are always paced"),
     ),
-    "enable_expedited_requeue": harmless("a requeued job may always start again at once"),
+    "enable_expedited_requeue": WORKS,
     "max_dbd_msg_action": harmless("history is written to the built-in store, and never queued"),
     "no_quick_restart": harmless("a second controller never replaces a running one"),
     "reboot_from_controller": harmless("it only tunes RebootProgram"),

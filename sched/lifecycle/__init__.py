@@ -3,6 +3,7 @@
 The modules on the way of a job, in reading order:
 
     job_transitions    A job's phases, the table of legal transitions, and every cause of a requeue.
+    resize             Shrinks a running job: its nodes leave it, and are given back.
     advance            Does what each changed job's phase calls for.
     eligibility        Queues a pending job, or gives the reason why it must wait.
     lookup             Finds the records that a user names.

@@ -119,6 +119,7 @@ class ControlJobs(Rpc, frozen=True, tag="Act"):
 
     targets: tuple[JobRef, ...]
     action: JobAction
+    special_exit: bool = False  # requeuehold's State=SpecialExit
 
 
 class UpdateJobs(Rpc, frozen=True, tag="UpdateJobs"):
@@ -129,6 +130,8 @@ class UpdateJobs(Rpc, frozen=True, tag="UpdateJobs"):
     spec: JobSpec
     extend_by: int = 0  # seconds to add to the time limit
     reset_age: bool = False  # ResetAccrueTime
+    kept_nodes: tuple[str, ...] | None = None  # NodeList, to which a running job shrinks
+    appends: bool = False  # as in `AdminComment+=text`
 
 
 class NotifyJobs(Rpc, frozen=True, tag="Notify"):
@@ -237,6 +240,13 @@ class Reconfigure(Rpc, frozen=True, tag="Reconfigure"):
     """Have the controller and the nodes read the conf again. -> Done."""
 
 
+class SetLogLevel(Rpc, frozen=True, tag="SetLogLevel"):
+    """Change the controller's log level, or else that of these nodes, until the conf is next read. -> Done."""
+
+    level: str  # a name, as in SlurmctldDebug
+    nodes: tuple[str, ...] = ()
+
+
 class Shutdown(Rpc, frozen=True, tag="Shutdown"):
     """Stop the controller. -> Done."""
 
@@ -271,6 +281,7 @@ AnyCall = (
     | ListLicenses
     | ReadConfig
     | Reconfigure
+    | SetLogLevel
     | Shutdown
     | accounts.AnyCall
     | elastic.AnyCall

@@ -13,7 +13,7 @@ from batchyard.conf.values.dependency import Dependencies
 from batchyard.conf.values.ranges import Ranges, count
 from batchyard.sched.model.container import Container
 from batchyard.sched.model.reasons import NO_REASON, PendingReason
-from batchyard.sched.model.resources import Count, Placement, ResourceRequest
+from batchyard.sched.model.resources import Count, NodeAllocation, Placement, ResourceRequest
 from batchyard.sched.model.retry import RetryCause, RetryPolicy
 from batchyard.sched.model.snapshot import Snapshot
 
@@ -40,6 +40,15 @@ class JobState(StrEnum):
 
 _ACTIVE = frozenset({JobState.RUNNING, JobState.SUSPENDED})
 _UNFINISHED = _ACTIVE | {JobState.PENDING}
+
+
+class StateFlag(StrEnum):
+    """What squeue and scontrol show in place of a job's state. It changes nothing about the job's phase."""
+
+    STOPPED = "STOPPED"  # running, and it was sent SIGSTOP
+    REQUEUE_HOLD = "REQUEUE_HOLD"  # pending, and held after it failed under --requeue=expedite
+    SPECIAL_EXIT = "SPECIAL_EXIT"  # pending, and held by RequeueExitHold or by requeuehold State=SpecialExit
+    EXPEDITING = "EXPEDITING"  # pending, and first in the queue after an expedited requeue
 
 
 class JobPhase(StrEnum):
@@ -116,6 +125,7 @@ class JobRef(Record, frozen=True):
     step: int | None = None
     het_offset: int | None = None
     run: int | None = None  # a SLUID names one run of one record
+    resizes: int = 0  # how often that run had been resized when it got the SLUID
 
     @property
     def is_bare(self) -> bool:
@@ -154,6 +164,7 @@ class JobSpec(Record, frozen=True):
     array: Ranges = ()
     array_throttle: Count = 0
     requeue: bool | None = None  # admission fills in the cluster's default
+    expedite: bool = False  # --requeue=expedite
     retry: RetryPolicy | None = None
     warning: WarningSignal | None = None
     mail_types: tuple[str, ...] = ()
@@ -208,6 +219,21 @@ class Rerun(Record, frozen=True):
     next_job_id: int  # it queues where a new job with this id would, and not ahead of all that came after its own
 
 
+class Resize(Record, frozen=True):
+    """Nodes were taken from a running job."""
+
+    time: float
+    removed: Placement
+    billing: float | None = None  # the job's until then
+
+
+class LeavingNode(Record, frozen=True):
+    """A node that was taken from a job, which holds it until its steps and its epilog there have ended."""
+
+    allocated: NodeAllocation
+    epilog_started: bool = False  # also set if it needs no epilog
+
+
 class Job(Struct, omit_defaults=True, gc=False):
     """One run of a job. A requeue ends the run, and makes a new record with the same id.
 
@@ -224,6 +250,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     rerun: Rerun | None = None  # the latest `batchyard rerun` of it
     retries: int = 0  # how many of its retries it has used, since its submission or that rerun
     state: JobState = JobState.PENDING  # only lifecycle/job_transitions.py changes it
+    state_flag: StateFlag | None = None  # while the job is REQUEUED, the flag of its next run
     reason: str = NO_REASON  # the text of a PendingReason, of a limit, or of an EndReason
     held: str = NOT_HELD  # or USER_HOLD or ADMIN_HOLD
 
@@ -258,6 +285,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     partition: str = ""  # the one that it runs in
     time_limit: int | None = None  # the limit in force; None is unlimited
     placement: Placement = ()  # its resources on each node
+    resizes: tuple[Resize, ...] = ()  # of this run, the earliest first
+    leaving_nodes: tuple[LeavingNode, ...] = ()  # these are no longer in `placement`
     licenses: tuple[Gres, ...] = ()  # those that it was given
     backfilled: bool = False
     awaiting_prolog: bool = field(name="starting", default=False)  # it has its nodes, and its prologs have not ended
@@ -280,6 +309,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     epilog_started: bool = field(name="cleaned", default=False)  # also set if it needs no epilog
     next_step_id: int = field(name="next_step", default=0)
     exit: Exit = SUCCESS  # of its script, or of its allocation's command
+    previous_exit: Exit = SUCCESS  # of the run before, which scontrol shows until the job is released or starts
     derived_exit: Exit = SUCCESS  # the worst exit of its steps
     cancelled_by: int | None = None  # a uid
     killed_by_user: bool = False  # scancel has stopped its script, or sent it a signal that asks it to end
@@ -375,6 +405,13 @@ class Job(Struct, omit_defaults=True, gc=False):
         return [allocated.node for allocated in self.placement]
 
     @property
+    def held_placement(self) -> Placement:
+        """Its placement, and the nodes that it has yet to give back after a resize."""
+        if not self.leaving_nodes:
+            return self.placement
+        return self.placement + tuple(leaving.allocated for leaving in self.leaving_nodes)
+
+    @property
     def priority(self) -> int:
         """The priority that is shown: 0 for a held job, and at least 1 for any other."""
         if self.held:
@@ -390,6 +427,8 @@ class Job(Struct, omit_defaults=True, gc=False):
         """
         first_id = self.rerun.next_job_id if self.rerun else self.array_id or self.id
         priority = self.spec.priority or self.multifactor_priority or TOP_PRIORITY - first_id - self.spec.nice
+        if self.state_flag is StateFlag.EXPEDITING:
+            priority = TOP_PRIORITY
         return priority, -(self.tie_breaker or first_id)
 
     @property
