@@ -89,6 +89,7 @@ class NodeConf(Record, frozen=True):
     suspend_time: float | None = None  # None leaves it to its partitions, and inf is never
     changeable: tuple[str, ...] = ()  # the features that are active only if the job that woke it named them
     type: str = ""  # the NodeType that it belongs to
+    topology: str | None = None  # its units, as in `fabric:top:s1,racks:b1`; None leaves that to the topologies' file
 
     def active_features(self, chosen: tuple[str, ...]) -> tuple[str, ...]:
         """Its features, given the changeable ones that were chosen when it was woken."""
@@ -196,6 +197,7 @@ class PartitionConf(Record, frozen=True):
     suspend_timeout: float | None = None
     resume_timeout: float | None = None
     min_gpu_share: Decimal | None = None  # None is the cluster's
+    topology: str = ""  # empty for the cluster's default
     shown: tuple[tuple[str, str], ...] = ()  # every key, spelt as `scontrol show partition` prints it
 
 
@@ -361,6 +363,17 @@ class TopologyUnit(Record, frozen=True):
     children: tuple[str, ...] = ()
 
 
+class TopologyConf(Record, frozen=True):
+    """One topology of topology.yaml, or else the one of topology.conf."""
+
+    name: str = "default"
+    kind: str = "flat"  # or tree, block, ring, torus3d
+    units: tuple[TopologyUnit, ...] = ()
+    block_sizes: tuple[int, ...] = ()
+    cluster_default: bool = True
+    alpha_step_rank: bool = True  # a flat topology ranks dynamic nodes by name, and not in the order of their creation
+
+
 class Config(Record, frozen=True):
     """All the conf files of a cluster."""
 
@@ -370,6 +383,7 @@ class Config(Record, frozen=True):
     partitions: tuple[PartitionConf, ...] = ()
     cgroup: CgroupConf = CgroupConf()
     topology: tuple[TopologyUnit, ...] = ()
+    topologies: tuple[TopologyConf, ...] = (TopologyConf(),)
     shown: tuple[tuple[str, str], ...] = ()  # every key of slurm.conf, as `scontrol show config` prints it
     cgroup_shown: tuple[tuple[str, str], ...] = ()
     gres_types: tuple[str, ...] = ()  # not among the settings, which go to every srun: there may be thousands

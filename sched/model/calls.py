@@ -152,6 +152,7 @@ class UpdateNodes(Rpc, frozen=True, tag="UpdateNodes"):
     features: tuple[str, ...] | None = None
     weight: Count | None = None
     labels: str | None = None  # as in slurm.conf
+    topology: str | None = None  # as in slurm.conf; empty takes the nodes out of every topology
     address: tuple[str, ...] | None = None  # these four have a value for each node, or one for all
     hostname: tuple[str, ...] | None = None
     instance_id: tuple[str, ...] | None = None
