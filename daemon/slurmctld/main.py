@@ -17,6 +17,7 @@ from batchyard.daemon.slurmctld.store.sqlite.store import SqliteStore
 from batchyard.sched.model.events import PurgeJob, SaveJob, SaveNode, SaveStep, StoreWrite
 from batchyard.sched.model.job import JobState
 from batchyard.sched.model.node import NodeStatus
+from batchyard.sched.model.step import StepPhase
 
 GC_THRESHOLDS = (2000, 10, 1_000_000)  # a full collection walks every job, so it must be rare
 
@@ -57,7 +58,7 @@ def _clear_state(store: Store, now: float) -> None:
     stored = store.load()
     writes: list[StoreWrite] = []
     for step in stored.steps:
-        if step.unfinished_nodes:
+        if step.phase is not StepPhase.FINISHED:
             step.state = JobState.CANCELLED
             step.end_time = now
             step.unfinished_nodes = ()

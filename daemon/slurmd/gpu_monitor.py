@@ -16,7 +16,7 @@ from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched.model.node_reports import GpuUtilizationMeasured
-from batchyard.sched.model.step import HOOKS, StepKey
+from batchyard.sched.model.step import EXTERN_STEP, HOOKS, StepKey
 from batchyard.sched.model.telemetry import IDLE_BELOW, GpuLoad, GpuProcess, GpuReading, GpuReadings, GpuUtilization
 
 _MIN_BUSY_CHANGE = 5  # percent; a smaller change is not reported
@@ -64,7 +64,7 @@ class GpuMonitor:
         """The step with the lowest id counts the time of its job's whole GPUs."""
         jobs_seen: set[int] = set()
         for key in sorted(self._spool.running, key=lambda key: key.step):
-            if key.step not in HOOKS:
+            if key.step not in (*HOOKS, EXTERN_STEP):
                 self._spool.handle(GpuReadings(key, gpus, for_job=key.job not in jobs_seen))
                 jobs_seen.add(key.job)
 

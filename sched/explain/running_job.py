@@ -10,12 +10,13 @@ from batchyard.sched.explain import pending_step, reasons
 from batchyard.sched.explain.context import ExplanationContext
 from batchyard.sched.model.explanation_text import BECAUSE, format_hosts, format_job_id, job_title
 from batchyard.sched.model.explanations import Explanation, Line
-from batchyard.sched.model.job import JobState
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.reasons import NO_REASON
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.resources import Placement
-from batchyard.sched.model.step import EPILOG_STEP, HOOKS, Step, step_label, step_number
+from batchyard.sched.model.step import EPILOG_STEP, HOOKS, Step, StepPhase, StepSpec, step_label, step_number
+from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import finish
 
 _UNTIL = "until"  # the label of the line about the end
@@ -44,12 +45,14 @@ def explain(context: ExplanationContext) -> Explanation:
 
 
 def explain_step(context: ExplanationContext, step_id: int) -> Explanation:
-    """A step gets its id when it starts. Until then, the pending steps count on from the last id, in their order."""
+    """The step of a waiting srun has no id yet. Such steps count on from the last id, in their order."""
     cluster = context.cluster
     job = context.job
     allocation = cluster.allocations[job.id]
     title = f"Step {format_job_id(job)}.{step_label(step_id)}"
     if step_id not in HOOKS and (step := allocation.steps.get(step_id)):
+        if step.phase is StepPhase.PENDING:
+            return _explain_pending_step(cluster, job, title, step.spec)
         lines = (*_placement_lines(step.placement, step.start_time), _step_end_line(context, step))
         return Explanation(job, f"{title} ({step.spec.name}) is running", lines)
     if step_number(step_id) < job.next_step_id:  # it has ended
@@ -60,7 +63,10 @@ def explain_step(context: ExplanationContext, step_id: int) -> Explanation:
         raise Refused(BAD_JOB, f"job {format_job_id(job)} has no step {step_id}, started or waiting")
     request = list(allocation.pending_steps.values())[position][0]
     job = cluster.jobs[request.job]  # the leader of a heterogeneous job has the pending steps of all its components
-    spec = request.spec
+    return _explain_pending_step(cluster, job, title, request.spec)
+
+
+def _explain_pending_step(cluster: ClusterState, job: Job, title: str, spec: StepSpec) -> Explanation:
     lines = tuple(pending_step.lines(cluster, job, spec))
     return Explanation(job, f"{title} ({spec.name}) is waiting", lines, pending_step.suggestion(cluster, job, spec))
 

@@ -4,7 +4,7 @@ Handlers and transitions only change a job's record and call `job_changed`. `set
 
     PENDING                 Give it a reason to wait, or put it in the queue (eligibility.py).
     CONFIGURING             Once its nodes are up, launch its prologs.
-    PROLOG                  Once its prologs have ended, launch its script.
+    PROLOG                  Once its prologs have ended, launch its extern step and its script.
     RUNNING                 Retry its pending steps, send its warnings, and end it at its time limit.
     COMPLETING, REQUEUING   Stop its steps, then run its epilogs, and then release its nodes.
     SUSPENDED               Nothing, but its script is launched if its prologs end meanwhile.
@@ -25,6 +25,7 @@ harmless to advance a job twice, and recovery after a restart is no more than ad
 
 from batchyard.sched.lifecycle import (
     arrays,
+    async_steps,
     dependencies,
     eligibility,
     job_transitions,
@@ -103,6 +104,9 @@ def _advance(cluster: ClusterState, job: Job, record_changed: bool) -> None:
         del attach_deadlines[job.id]
         job_transitions.cancel(cluster, job, job.owner.uid)
 
+    if allocation := cluster.allocations.get(job.id):  # before any waiting srun can start its step
+        async_steps.answer_step_waiters(cluster, allocation)
+
     wake_time = None
     if job.active:
         wake_time = _advance_active(cluster, job)
@@ -159,7 +163,9 @@ def _advance_active(cluster: ClusterState, job: Job) -> float | None:
     if is_suspended:
         return None
     if allocation.retry_pending_steps and not job.awaiting_prolog:
-        step_creation.retry_pending_steps(cluster, job)
+        has_tried_all = _start_pending_steps(cluster, job)
+        if not has_tried_all:
+            return cluster.now
 
     kill_time = step_transitions.job_kill_time(cluster, job)
     if 0 < kill_time <= cluster.now:
@@ -169,6 +175,15 @@ def _advance_active(cluster: ClusterState, job: Job) -> float | None:
     next_warning_time = notifications.send_time_limit_warnings(cluster, job)
     next_idle_check = notifications.notify_of_idle_gpu(cluster, job) if job.spec.notify and job.active else None
     return min(filter(None, (kill_time, next_warning_time, next_idle_check)), default=None)
+
+
+def _start_pending_steps(cluster: ClusterState, job: Job) -> bool:
+    """Asynchronous steps go before those of waiting sruns. Returns false if some must wait for another turn."""
+    if not async_steps.start_those_that_fit(cluster, job):
+        return False
+    async_steps.answer_step_waiters(cluster, cluster.allocations[job.id])
+    step_creation.retry_pending_steps(cluster, job)
+    return True
 
 
 def _awaits_other_components(cluster: ClusterState, job: Job) -> bool:
@@ -196,7 +211,8 @@ def _advance_completing(cluster: ClusterState, job: Job) -> None:
         ended_by_itself = job.state in (JobState.COMPLETED, JobState.FAILED)
         leftover_steps = [step for step in allocation.steps.values() if step.id != EPILOG_STEP]
         step_transitions.stop_all(cluster, job, leftover_steps, JobState.CANCELLED if ended_by_itself else job.state)
-    elif not job.epilog_started:
+    async_steps.answer_step_waiters(cluster, allocation)
+    if not allocation.steps and not job.epilog_started:
         job.epilog_started = True
         cluster.mark_dirty(job)
         step_transitions.launch_epilog(cluster, job)

@@ -37,7 +37,7 @@ from batchyard.sched.model.replies import (
 )
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import INTERACTIVE_STEP, Step, StepLayout, StepSpec, component_step_id, step_label
-from batchyard.sched.state.allocation import JobAllocation, StepRequest
+from batchyard.sched.state.allocation import JobAllocation, StepRequest, fit_key
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
@@ -58,7 +58,7 @@ def start_or_queue(cluster: ClusterState, rpc_id: int, requests: list[StepReques
     if _try_to_start(cluster, rpc_id, requests):
         return
     if not requests[0].spec.interactive:
-        _require_fit_when_idle(cluster, requests)
+        require_fit_when_idle(cluster, requests)
     job = cluster.jobs[requests[0].job]
     leader_id = job.het_id or job.id
     cluster.allocations[leader_id].pending_steps[rpc_id] = requests
@@ -86,20 +86,14 @@ def _try_to_start(cluster: ClusterState, rpc_id: int, requests: list[StepRequest
 def _new_steps(cluster: ClusterState, requests: list[StepRequest]) -> list[Step]:
     """Give each component its id and its resources. There are no steps unless the resources of all are free."""
     first_job = cluster.jobs[requests[0].job]
-    number = max(job.next_step_id for job in cluster.components_of(first_job))
-    if number >= cluster.settings.max_step_count:
-        raise Refused("Step limit reached for this job", f"MaxStepCount={cluster.settings.max_step_count}")
+    number = next_step_number(cluster, first_job)
     are_in_one_job = len(requests) > 1 and not first_job.het_id
     steps = []
-    for het_offset, (request, (resolved, placement)) in enumerate(_fit_components(cluster, requests, idle=False)):
-        if isinstance(placement, FitFailure):
-            return []
-        job = cluster.jobs[request.job]
+    for het_offset, (request, step_fit) in enumerate(_fit_components(cluster, requests, idle=False)):
         step_id = component_step_id(number, het_offset) if are_in_one_job else number
-        spec = replace(request.spec, request=resolved.request)
-        step = Step(job.id, job.run, step_id, spec, placement, cluster.now, request.token, request.payload)
-        step.ranks = assign_ranks(spec, placement)
-        step.holds_resources = _holds_resources(spec)
+        step = _new_record(cluster, step_id, request, step_fit)
+        if not step:
+            return []
         steps.append(step)
     if len(steps) > 1:
         _number_ranks_through(steps)
@@ -109,6 +103,31 @@ def _new_steps(cluster: ClusterState, requests: list[StepRequest]) -> list[Step]
         cluster.mark_dirty(job)
         hold_resources(node_resources_of(cluster, job), step)
     return steps
+
+
+def next_step_number(cluster: ClusterState, job: Job) -> int:
+    number = max(each.next_step_id for each in cluster.components_of(job))
+    if number >= cluster.settings.max_step_count:
+        raise Refused("Step limit reached for this job", f"MaxStepCount={cluster.settings.max_step_count}")
+    return number
+
+
+def place_step(cluster: ClusterState, step_id: int, request: StepRequest, idle: bool) -> Step | None:
+    """The record of a step with one component, if that fits: now, or in an idle job. Changes nothing."""
+    [(_, step_fit)] = _fit_components(cluster, [request], idle)
+    return _new_record(cluster, step_id, request, step_fit)
+
+
+def _new_record(cluster: ClusterState, step_id: int, request: StepRequest, step_fit: StepFit) -> Step | None:
+    resolved, placement = step_fit
+    if isinstance(placement, FitFailure):
+        return None
+    job = cluster.jobs[request.job]
+    spec = replace(request.spec, request=resolved.request)
+    step = Step(job.id, job.run, step_id, spec, placement, cluster.now, request.token, request.payload)
+    step.ranks = assign_ranks(spec, placement)
+    step.holds_resources = _holds_resources(spec)
+    return step
 
 
 def _holds_resources(spec: StepSpec) -> bool:
@@ -164,14 +183,15 @@ def _new_interactive_step(cluster: ClusterState, job: Job, request: StepRequest)
 
 
 def attach_srun(cluster: ClusterState, rpc_id: int, step: Step) -> None:
-    """Send the step to its srun, whose RPC then stays open until the step has finished."""
-    cluster.waiters.reply(rpc_id, StepUpdate(step), last=not step.unfinished_nodes)
-    if step.unfinished_nodes:
+    """Send the step to its srun. Unless the step is asynchronous, that RPC then stays open until it has finished."""
+    stays_open = bool(step.unfinished_nodes) and not step.spec.asynchronous
+    cluster.waiters.reply(rpc_id, StepUpdate(step), last=not stays_open)
+    if stays_open:
         cluster.allocations[step.job].attached_sruns[rpc_id] = step
         cluster.waiters.job_of_rpc[rpc_id] = step.job
 
 
-def _require_fit_when_idle(cluster: ClusterState, requests: list[StepRequest]) -> None:
+def require_fit_when_idle(cluster: ClusterState, requests: list[StepRequest]) -> None:
     for request in requests:
         named_nodes = {*request.spec.request.nodelist, *request.spec.request.layout}
         if outside := named_nodes.difference(cluster.jobs[request.job].nodes):
@@ -213,23 +233,16 @@ def _retry_each_once(cluster: ClusterState, job: Job, allocation: JobAllocation)
         if not requests:  # its srun has gone
             continue
         cluster.waiters.reply(rpc_id, StepWaiting(blocking.get(requests[0].job, ()), retried=True), last=False)
-        fit_key = tuple(map(_fit_key, requests))
-        if fit_key in failed_fits and not requests[0].spec.interactive:
+        fit_keys = tuple((request.job, fit_key(request.spec)) for request in requests)
+        if fit_keys in failed_fits and not requests[0].spec.interactive:
             continue
         try:
             if not _try_to_start(cluster, rpc_id, requests):
-                failed_fits.add(fit_key)
+                failed_fits.add(fit_keys)
                 continue
         except Refused as refused:
             cluster.waiters.reply(rpc_id, Refusal(refused.message, refused.detail))
         del allocation.pending_steps[rpc_id]
-
-
-def _fit_key(request: StepRequest) -> tuple[object, ...]:
-    """The options that decide whether a step fits."""
-    spec = request.spec
-    options = spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
-    return request.job, options
 
 
 def refuse_pending_steps(cluster: ClusterState, job: Job) -> None:

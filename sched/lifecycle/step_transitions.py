@@ -2,10 +2,12 @@
 
     RUNNING -> FINISHED                 a step whose tasks exit
     RUNNING -> STOPPING -> FINISHED     a step that is killed
+    PENDING -> RUNNING                  an asynchronous step that has found its resources (async_steps.py)
+    PENDING -> FINISHED                 one that is cancelled before that
 
-A step that waits for resources has no record yet: it is a StepRequest in step_creation.py. `launch` takes the new
-record, which is RUNNING. TRANSITIONS lists every edge from there, and in the core only this module writes the fields
-from which `Step.phase` follows: `state` and `stop_cause`. step_results.py takes in the nodes' reports.
+Any other step that waits for resources has no record yet: it is a StepRequest in step_creation.py. `launch` takes the
+new record, which is RUNNING. TRANSITIONS lists every edge, and in the core only this module changes the fields from
+which `Step.phase` follows: `state` and `stop_cause`. step_results.py takes in the nodes' reports.
 
 A job's script, prolog and epilog are steps too, so that one mechanism launches, limits and recovers them all.
 
@@ -17,6 +19,7 @@ from math import inf
 
 from msgspec.structs import replace
 
+from batchyard.sched.lifecycle.step_placement import hold_resources, node_resources_of
 from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.events import SaveStep, SendToNode
 from batchyard.sched.model.job import Job, JobState
@@ -29,6 +32,7 @@ from batchyard.sched.model.resources import NodeAllocation, Placement
 from batchyard.sched.model.step import (
     BATCH_STEP,
     EPILOG_STEP,
+    EXTERN_STEP,
     HOOKS,
     INTERACTIVE_STEP,
     OUT_OF_MEMORY,
@@ -38,10 +42,13 @@ from batchyard.sched.model.step import (
     StepSpec,
     step_label,
 )
+from batchyard.sched.state.allocation import JobAllocation, fit_key
 from batchyard.sched.state.cluster import ClusterState
 
 # Each legal change of phase, with the function that makes it. Any other change raises IllegalStepTransition.
 TRANSITIONS: dict[tuple[StepPhase, StepPhase], str] = {
+    (StepPhase.PENDING, StepPhase.RUNNING): "start_pending",
+    (StepPhase.PENDING, StepPhase.FINISHED): "finish",
     (StepPhase.RUNNING, StepPhase.STOPPING): "stop",  # scancel, its job's end, its time limit, or a failure on one node
     (StepPhase.RUNNING, StepPhase.FINISHED): "finish",
     (StepPhase.STOPPING, StepPhase.FINISHED): "finish",
@@ -73,6 +80,21 @@ def launch(cluster: ClusterState, job: Job, step: Step) -> None:
             cluster.effects.append(SendToNode(name, command))
 
 
+def start_pending(cluster: ClusterState, job: Job, step: Step, placed: Step) -> None:
+    """Launch an asynchronous step. `placed` is its record with the resources that it has found."""
+    _check_transition(step, StepPhase.RUNNING)
+    _leave_queue(cluster.allocations[job.id], step)
+    hold_resources(node_resources_of(cluster, job), placed)
+    launch(cluster, job, placed)
+
+
+def _leave_queue(allocation: JobAllocation, step: Step) -> None:
+    key = fit_key(step.spec)
+    del allocation.async_queues[key][step.id]
+    if not allocation.async_queues[key]:
+        del allocation.async_queues[key]
+
+
 def launch_command(cluster: ClusterState, job: Job, step: Step) -> LaunchStep:
     components = cluster.components_of(job) if job.het_id and step.id == BATCH_STEP else ()
     return LaunchStep(job, step, desired_state(cluster, job, step), het_components=tuple(components))
@@ -83,8 +105,11 @@ def index_step(cluster: ClusterState, step: Step) -> None:
     allocation = cluster.allocations[step.job]
     if step.token:
         allocation.step_of_token[step.token] = step
-    if step.unfinished_nodes:
+    if step.phase is not StepPhase.FINISHED:
         allocation.steps[step.id] = step
+    if step.phase is StepPhase.PENDING:
+        allocation.async_queues.setdefault(fit_key(step.spec), {})[step.id] = step
+        allocation.retry_pending_steps = True
     for name in step.unfinished_nodes:
         if node := cluster.node_table.nodes.get(name):
             node.steps.add(step.key)
@@ -113,10 +138,18 @@ def launch_script(cluster: ClusterState, job: Job) -> None:
     launch(cluster, job, step)
 
 
+def launch_extern(cluster: ClusterState, job: Job) -> None:
+    """It is counted as one task on each node, as in Slurm."""
+    placement = tuple(replace(allocated, tasks=1) for allocated in job.placement)
+    ranks = tuple((rank,) for rank in range(len(placement)))
+    spec = StepSpec(step_label(EXTERN_STEP))
+    launch(cluster, job, Step(job.id, job.run, EXTERN_STEP, spec, placement, cluster.now, ranks=ranks))
+
+
 def launch_prolog(cluster: ClusterState, job: Job) -> None:
     """Launch Prolog and PrologSlurmctld, as far as they are configured."""
     settings = cluster.settings
-    placement = _hook_placement(cluster, job, bool(settings.controller_prolog), bool(settings.prolog))
+    placement = _hook_placement(cluster, job.placement, bool(settings.controller_prolog), bool(settings.prolog))
     if placement:
         _launch_hook(cluster, job, PROLOG_STEP, placement, settings.prolog_timeout)
         job.reason = PendingReason.PROLOG
@@ -125,16 +158,23 @@ def launch_prolog(cluster: ClusterState, job: Job) -> None:
 def launch_epilog(cluster: ClusterState, job: Job) -> None:
     """Launch Epilog and EpilogSlurmctld, as far as they are configured."""
     settings = cluster.settings
-    placement = _hook_placement(cluster, job, bool(settings.controller_epilog), bool(settings.epilog))
+    placement = _hook_placement(cluster, job.placement, bool(settings.controller_epilog), bool(settings.epilog))
     if placement:
         _launch_hook(cluster, job, EPILOG_STEP, placement, settings.epilog_timeout)
 
 
-def _hook_placement(cluster: ClusterState, job: Job, on_controller: bool, on_nodes: bool) -> Placement:
+def launch_node_epilog(cluster: ClusterState, job: Job, nodes: Placement) -> None:
+    """Launch Epilog, if it is configured, on nodes that leave a job that runs on."""
+    placement = _hook_placement(cluster, nodes, on_controller=False, on_nodes=bool(cluster.settings.epilog))
+    if placement:
+        _launch_hook(cluster, job, EPILOG_STEP, placement, cluster.settings.epilog_timeout)
+
+
+def _hook_placement(cluster: ClusterState, nodes: Placement, on_controller: bool, on_nodes: bool) -> Placement:
     """Where a prolog or epilog runs. A node that is down and does not respond is left out."""
     placement = [NodeAllocation(CONTROLLER)] if on_controller else []
     if on_nodes:
-        for allocated in job.placement:
+        for allocated in nodes:
             node = cluster.node_table.nodes.get(allocated.node)
             if node and (node.responding or not node.status.down):
                 placement.append(allocated)
@@ -158,9 +198,13 @@ def job_kill_time(cluster: ClusterState, job: Job) -> float:
 
 
 def desired_state(cluster: ClusterState, job: Job, step: Step) -> SetStepState:
-    """The state that the step's supervisors must bring it to. Hooks ignore their job's suspension and time limit."""
+    """The state that the step's supervisors must bring it to.
+
+    Hooks ignore their job's suspension and time limit. So does the extern step, or it would report a timeout for a job
+    that has ended in time while the controller was away.
+    """
     kill_time = step.time_limit_end
-    if step.id in HOOKS:
+    if step.id in (*HOOKS, EXTERN_STEP):
         return SetStepState(step.key, kill_time, stop=step.stop_cause)
     if job.state is JobState.SUSPENDED:
         return SetStepState(step.key, suspended=True, stop=step.stop_cause)
@@ -204,6 +248,9 @@ def stop_all(cluster: ClusterState, job: Job, steps: list[Step], cause: JobState
     for step in steps:
         if step.stop_cause:
             continue
+        if step.phase is StepPhase.PENDING:
+            _cancel_pending(cluster, job, step, cause)
+            continue
         _check_transition(step, StepPhase.STOPPING)
         step.stop_cause = cause
         stopped_ids.add(step.id)
@@ -214,6 +261,15 @@ def stop_all(cluster: ClusterState, job: Job, steps: list[Step], cause: JobState
     for rpc_id, step in cluster.allocations[job.id].attached_sruns.items():
         if step.id in stopped_ids:
             cluster.waiters.reply(rpc_id, StepUpdate(step), last=False)
+
+
+def _cancel_pending(cluster: ClusterState, job: Job, step: Step, cause: JobState) -> None:
+    """No node knows of the step, so it finishes at once."""
+    _leave_queue(cluster.allocations[job.id], step)
+    step.stop_cause = cause
+    finish(cluster, job, step)
+    cluster.effects.append(SaveStep(step))
+    cluster.recheck(job.id)
 
 
 def finish(cluster: ClusterState, job: Job, step: Step) -> None:
@@ -229,6 +285,10 @@ def finish(cluster: ClusterState, job: Job, step: Step) -> None:
 
 
 def _final_state(job: Job, step: Step) -> JobState:
+    if step.phase is StepPhase.PENDING:
+        return JobState.FAILED if step.failure else JobState.CANCELLED
+    if step.id == EXTERN_STEP:  # being stopped is its ordinary end
+        return JobState.NODE_FAIL if step.failure else JobState.COMPLETED
     if step.stop_cause is JobState.NODE_FAIL:
         return JobState.NODE_FAIL
     if step.stop_cause is JobState.TIMEOUT and job.state is not JobState.TIMEOUT:  # by its own limit

@@ -41,6 +41,13 @@ class NotifyStep(NodeCommand, frozen=True, tag="Say"):
     text: str
 
 
+class ConnectToSattach(NodeCommand, frozen=True, tag="ConnectToSattach"):
+    """Share the step's streams with an sattach."""
+
+    key: StepKey
+    address: bytes  # an encoded SrunAddress
+
+
 class SampleStepUsage(NodeCommand, frozen=True, tag="Sample"):
     """Report what the step has used so far."""
 
@@ -60,4 +67,4 @@ class PowerDownNode(Record, frozen=True, tag="PowerDown"):
     timeout: float
 
 
-AnyStepCommand = LaunchStep | SetStepState | SignalStep | NotifyStep | SampleStepUsage | AckResult
+AnyStepCommand = LaunchStep | SetStepState | SignalStep | NotifyStep | ConnectToSattach | SampleStepUsage | AckResult

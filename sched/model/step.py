@@ -18,7 +18,14 @@ BATCH_STEP = -1
 PROLOG_STEP = -2
 EPILOG_STEP = -3
 INTERACTIVE_STEP = -4
-SPECIAL_STEPS = {BATCH_STEP: "batch", PROLOG_STEP: "prolog", EPILOG_STEP: "epilog", INTERACTIVE_STEP: "interactive"}
+EXTERN_STEP = -5  # under PrologFlags=Contain: on all the job's nodes for as long as it runs, with no process of its own
+SPECIAL_STEPS = {
+    BATCH_STEP: "batch",
+    PROLOG_STEP: "prolog",
+    EPILOG_STEP: "epilog",
+    INTERACTIVE_STEP: "interactive",
+    EXTERN_STEP: "extern",
+}
 HOOKS = (PROLOG_STEP, EPILOG_STEP)  # the site's programs, and not the user's
 
 # The components of a heterogeneous step have one number. Within a single job they still need ids of their own, so there
@@ -58,6 +65,7 @@ def step_label(step: int) -> str:
 class StepPhase(StrEnum):
     """Where a step is in its life. The phase is not stored: it follows from the step's other fields."""
 
+    PENDING = "pending"  # it is asynchronous, and waits for resources
     RUNNING = "running"  # some node has not reported its end
     STOPPING = "stopping"  # as RUNNING, but its nodes have been told to kill it
     FINISHED = "finished"  # every node has reported its end
@@ -98,6 +106,7 @@ class StepSpec(Record, frozen=True):
     parent: int | None = None  # the step that this srun runs in
     interactive: bool = False  # is to salloc's shell what the batch step is to a script
     container: Container | None = None
+    asynchronous: bool = False  # its srun leaves as soon as the step is accepted
 
 
 class StepLayout(Record, frozen=True):
@@ -124,14 +133,14 @@ class StepLayout(Record, frozen=True):
 
 
 class Step(Struct, omit_defaults=True, gc=False):
-    """A step that has been given its resources."""
+    """A step that has been given its resources, or an asynchronous one that waits for them."""
 
     job: int
     run: int  # of the job
     id: int
     spec: StepSpec
     placement: Placement  # its resources on each node
-    start_time: float
+    start_time: float  # 0 unless it has started
     token: bytes = b""  # of the RPC that created it, so that a repeated RPC makes no second step
     payload: tuple[bytes, ...] = ()  # the digests of its program and environment
     ranks: tuple[tuple[int, ...], ...] = ()  # the tasks on each node; a component's count on from the earlier ones'
@@ -147,6 +156,8 @@ class Step(Struct, omit_defaults=True, gc=False):
 
     @property
     def phase(self) -> StepPhase:
+        if self.state is JobState.PENDING:
+            return StepPhase.PENDING
         if self.state is not JobState.RUNNING:
             return StepPhase.FINISHED
         return StepPhase.STOPPING if self.stop_cause else StepPhase.RUNNING

@@ -7,6 +7,13 @@ from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.model.bitmaps import NodeBitmap
 from batchyard.sched.model.step import Step, StepSpec
 
+FitKey = tuple[object, ...]
+
+
+def fit_key(spec: StepSpec) -> FitKey:
+    """The options that decide whether a step fits."""
+    return spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
+
 
 class StepRequest(NamedTuple):
     """An srun's request for a step, or for one component of a heterogeneous step."""
@@ -39,9 +46,13 @@ class JobAllocation:
     # The steps that wait for resources, by RPC id and in order of arrival, each with a request for each component.
     # The leader of a heterogeneous job has those of all its components.
     pending_steps: dict[int, list[StepRequest]] = field(default_factory=dict)
+    # Those of `steps` that are PENDING: a queue for each kind of request, by step id. No queue is empty.
+    async_queues: dict[FitKey, dict[int, Step]] = field(default_factory=dict)
     # Something has changed that may let a pending step start.
     retry_pending_steps: bool = False
     # The step that each srun is attached to, by RPC id.
     attached_sruns: dict[int, Step] = field(default_factory=dict)
+    # The step whose end each sattach or swait waits for, by RPC id. None stands for all the numbered steps.
+    step_waiters: dict[int, int | None] = field(default_factory=dict)
     # By RPC id.
     stat_requests: dict[int, StatRequest] = field(default_factory=dict)
