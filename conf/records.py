@@ -10,6 +10,8 @@ Weights = tuple[tuple[str, float], ...]  # by TRES in lower case, such as "gres/
 Labels = tuple[tuple[str, str], ...]
 ANY_FEATURE = ""  # among `dynamic_features`, it takes every dynamic node
 
+LOG_LEVELS = ("quiet", "fatal", "error", "info", "verbose", "debug", "debug2", "debug3", "debug4", "debug5")
+
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An immutable value that can cross the wire."""
@@ -286,6 +288,7 @@ class Settings(Record, frozen=True):
     epilog: tuple[str, ...] = ()
     controller_prolog: tuple[str, ...] = ()
     controller_epilog: tuple[str, ...] = ()
+    prolog_flags: tuple[str, ...] = ()
     prolog_timeout: int | None = None  # PrologTimeout, or else PrologEpilogTimeout
     epilog_timeout: int | None = None
     task_prolog: str = ""

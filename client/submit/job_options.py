@@ -26,12 +26,14 @@ and then by name, where they apply:
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from string import digits
 from typing import Any
 
 from batchyard.client import values
 from batchyard.client.options import Option, OptionTable, OptionValues, help_options
 from batchyard.client.submit import container, notify, parsers, retry
 from batchyard.client.submit.parsers import RecordFields
+from batchyard.conf.records import LOG_LEVELS
 from batchyard.sched.model.container import ENGINES
 from batchyard.sched.model.resources import PLACEMENT_TYPES
 
@@ -159,6 +161,7 @@ _QUEUEING = (
     _option("D,chdir=directory", "work_dir", parsers.path, "working directory", "SLURM_REMOTE_CWD SLURM_WORKING_DIR"),
     _option("M,clusters=names", "clusters", values.parse_list, "this cluster's name, or all", "*CLUSTERS SLURM_CLUSTERS", aliases=("cluster",)),
     _flag("s,oversubscribe", "oversubscribe", "share CPUs with other jobs, where the partition allows it", job_only=True),
+    _flag("stepmgr", "", "allow asynchronous steps, as every job does"),
     _flag("Q,quiet", "", "print errors only"),
     _flag("v,verbose", "", "say more; repeat for more still", "*DEBUG", accumulates=True),
     _flag("test-only", "", "say when the job could start, and submit nothing", commands=[SBATCH, SRUN]),
@@ -231,6 +234,10 @@ _FOR_SRUN = (
     _option("cpu-bind=type", "cpu_bind", parsers.cpu_bind, "[verbose,]none, threads, cores, sockets, map_cpu:list or mask_cpu:list", "*CPU_BIND", commands=[SRUN], aliases=("cpu_bind",)),
     _option("K,kill-on-bad-exit=0|1", "kill_on_bad_exit", parsers.number_or_boolean, "end the step when any task fails", "*KILL_BAD_EXIT", commands=[SRUN], implicit_value="1"),
     _option("W,wait=secs", "wait", parsers.count, "end the step this long after its first task ends", "*WAIT", commands=[SRUN]),
+    _flag("wait-for-children", "wait_for_children", "a task ends only when all its processes have", commands=[SRUN]),
+    _flag("async", "asynchronous", "submit the step and return at once; swait waits for it", commands=[SRUN]),
+    _flag("parsable", "", "with --async, print only the step's id", commands=[SRUN]),
+    _option("slurmd-debug=level", "slurmd_debug", values.one_of(*LOG_LEVELS, *digits), "show what the nodes do: verbose or debug", "SLURMD_DEBUG", commands=[SRUN]),
     _flag("E,preserve-env", "keep_counts", "leave SLURM_NNODES and SLURM_NTASKS as they are", commands=[SRUN]),
     _flag("X,disable-status", "", "pass Ctrl-C on to the tasks", "*DISABLE_STATUS", commands=[SRUN]),
     _flag("quit-on-interrupt", "", "end the step at the first Ctrl-C", commands=[SRUN]),
@@ -251,14 +258,12 @@ _NO_EFFECT = (
     _no_effect("spread-segments", "there are no blocks or segments"),
     _no_effect("segment=size", "there are no blocks or segments", "*SEGMENT_SIZE SRUN_SEGMENT_SIZE"),
     _no_effect("network=type", "there is nothing here for it to choose", "*NETWORK"),
-    _no_effect("stepmgr", "there is nothing here for it to choose"),
     _no_effect("delay-boot=minutes", "nodes are not rebooted", "*DELAY_BOOT"),
     _no_effect("S,core-spec=n", "no cores are set aside", "*CORE_SPEC"),
     _no_effect("thread-spec=n", "no cores are set aside", "*THREAD_SPEC"),
     _no_effect("T,threads=n", "launches need no tuning", "*THREADS", commands=[SRUN]),
     _no_effect("treewidth=n", "launches need no tuning", commands=[SRUN]),
     _no_effect("msg-timeout=secs", "launches need no tuning", commands=[SRUN]),
-    _no_effect("slurmd-debug=level", "nodes report only errors", "SLURMD_DEBUG", commands=[SRUN]),
     _no_effect("compress[=type]", "files are not broadcast", "*COMPRESS", commands=[SRUN]),
     _no_effect("send-libs[=yes|no]", "files are not broadcast", "*SEND_LIBS", commands=[SRUN]),
     _no_effect("bcast-exclude=paths", "files are not broadcast", "*BCAST_EXCLUDE", commands=[SRUN]),
@@ -280,9 +285,6 @@ _REFUSED = (
     _refused("gid=group", "submit as that user, for example with sudo -u", commands=[SBATCH]),
     _refused("batch=list", "the script always runs on the job's first node", "*BATCH", commands=[SBATCH]),
     _refused("bcast[=path]", "files are not broadcast", "*BCAST", commands=[SRUN]),
-    _refused("async", "put srun in the background instead", commands=[SRUN]),
-    _refused("parsable", "put srun in the background instead", commands=[SRUN]),
-    _refused("wait-for-children", "a task ends with its first process", commands=[SRUN]),
     _refused("Z,no-allocate", "every step needs an allocation", commands=[SRUN]),
 )
 # fmt: on

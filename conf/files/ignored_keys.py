@@ -4,9 +4,10 @@ A key that only tunes another is harmless: the loss is reported once, for the ke
 """
 
 from batchyard.conf.files.key_table import Key, retired_keys
-from batchyard.conf.files.parameters import NO_CLOCKS, ONLY_A_TREE
+from batchyard.conf.files.parameters import NO_CLOCKS, ONLY_A_TREE, PROLOG
 from batchyard.conf.files.support import OFF, UNKNOWN, Support, SupportByValue, harmless, loss, same_support
 from batchyard.conf.files.value_types import (
+    FLAGS,
     LOG_LEVEL,
     NUMBER_OR_UNLIMITED,
     SECONDS,
@@ -216,19 +217,7 @@ _BY_VALUE = [
     _list_key("PrEpPlugins", {"prep/script": harmless("prologs and epilogs always run")})._replace(
         default="prep/script"
     ),
-    _list_key(
-        "PrologFlags",
-        {
-            **same_support(
-                "Alloc DeferBatch NoHold", harmless("the Prolog always ends on all nodes before a job starts")
-            ),
-            "Contain": loss("there is no extern step, so pam_slurm_adopt can neither admit nor confine a login"),
-            "ForceRequeueOnFail": loss("a job with --no-requeue fails when its Prolog does"),
-            "RunInJob": loss("the Prolog and Epilog run outside the job's limits"),
-            "Serial": loss("the prologs and epilogs of different jobs run at the same time"),
-            "X11": harmless("--x11 works without it"),
-        },
-    ),
+    _list_key("PrologFlags", PROLOG)._replace(type=FLAGS, field="prolog_flags"),
     _list_key(
         "ScronParameters",
         {"enable": loss("there is no scrontab, so its jobs never run"), "explicit_scancel": _only_tunes("scrontab")},

@@ -45,7 +45,7 @@ LAUNCH = {
     "lustre_no_flush": harmless("no cache is flushed"),
     "mpir_use_nodeaddr": harmless("srun has no table for parallel debuggers"),
     "test_exec": harmless("a missing program is reported by the node instead"),
-    "ulimit_pam_adopt": harmless("it only adds to PrologFlags=Contain"),
+    "ulimit_pam_adopt": harmless("no login is adopted into a job"),
     "cray_net_exclusive": loss("jobs share the network's resources"),
     "disable_send_gids": loss("a job has the groups of its submitter, and not those that the node knows"),
     "enable_nss_slurm": loss("jobs cannot look up a user or group that the node does not know"),
@@ -58,6 +58,14 @@ PREEMPT = {
     **same_support("min_exempt_priority=# reclaim_licenses send_user_signal youngest_first", WORKS),
     **same_support("reorder_count strict_order", harmless("no job is preempted that could be spared")),
     "suspend_grace_time": loss("a suspended job gets SIGSTOP at once, with no SIGTSTP before it"),
+}
+
+PROLOG = {
+    **same_support("Alloc DeferBatch NoHold", harmless("the Prolog always ends on all nodes before a job starts")),
+    **same_support("Contain X11", WORKS),
+    "ForceRequeueOnFail": loss("a job with --no-requeue fails when its Prolog does"),
+    "RunInJob": loss("the Prolog and Epilog run outside the job's limits"),
+    "Serial": loss("the prologs and epilogs of different jobs run at the same time"),
 }
 
 RECONFIG = {

@@ -7,6 +7,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from batchyard.conf.files.problems import did_you_mean
+from batchyard.conf.records import LOG_LEVELS
 from batchyard.conf.values import hostlist, ranges, sizes, times
 from batchyard.conf.values.integers import MAX_INTEGER, is_digits, parse_whole_number
 
@@ -21,7 +22,6 @@ DECIMAL_PATTERN = r"[0-9]{1,9}(\.[0-9]{0,9})?|\.[0-9]{1,9}"
 _UNLIMITED_WORDS = ("infinite", "unlimited", "-1")
 _INTEGER = re.compile(r"\+?(?:0x(?P<hex>[0-9a-f]{1,16})|(?P<decimal>[0-9]+))(?P<kilo>k?)", re.I | re.A)
 _SIZE_WITH_UNIT = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([MGT])(?:I?B)?", re.I | re.A)
-_LOG_LEVELS = ("quiet", "fatal", "error", "info", "verbose", "debug", "debug2", "debug3", "debug4", "debug5")
 
 
 class ValueType(NamedTuple):
@@ -91,8 +91,8 @@ def _parse_gpu_fraction(text: str) -> Decimal:
 
 def _parse_log_level(text: str) -> str:
     if is_digits(text):
-        return _LOG_LEVELS[min(parse_whole_number(text), len(_LOG_LEVELS) - 1)]
-    return str(choice(*_LOG_LEVELS).parse(text))
+        return LOG_LEVELS[min(parse_whole_number(text), len(LOG_LEVELS) - 1)]
+    return str(choice(*LOG_LEVELS).parse(text))
 
 
 def _parse_name(text: str) -> str:

@@ -19,7 +19,7 @@ from batchyard.sched.handlers import (
     will_run,
 )
 from batchyard.sched.handlers.accounts.rpc import edit_accounts, list_accounts
-from batchyard.sched.model import calls, elastic
+from batchyard.sched.model import calls, elastic, step_calls
 from batchyard.sched.model.accounts import EditAccounts, ListAccounts
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.explanations import Explain
@@ -43,6 +43,8 @@ RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | 
     calls.LookUpAllocation: submission.look_up_allocation,
     calls.CreateStep: steps.create_step,
     calls.StatSteps: steps.stat_steps,
+    step_calls.AttachToStep: steps.attach_to_step,
+    step_calls.WaitForSteps: steps.wait_for_steps,
     calls.KillJobs: job_control.kill_jobs,
     calls.ControlJobs: job_control.control_jobs,
     calls.NotifyJobs: job_control.notify_jobs,

@@ -6,7 +6,17 @@ Each docstring names the replies after an arrow, and any RPC may get a Refusal. 
 from enum import StrEnum
 
 from batchyard.conf.records import Record
-from batchyard.sched.model import accounts, elastic, explanations, fairshare, feed, rerun, reservations, statistics
+from batchyard.sched.model import (
+    accounts,
+    elastic,
+    explanations,
+    fairshare,
+    feed,
+    rerun,
+    reservations,
+    statistics,
+    step_calls,
+)
 from batchyard.sched.model.job import Exit, JobRef, JobSpec
 from batchyard.sched.model.messages import Query, Rpc
 from batchyard.sched.model.resources import Count
@@ -255,7 +265,15 @@ class Shutdown(Rpc, frozen=True, tag="Shutdown"):
 
 
 # These RPCs may stay open for as long as a job runs, or a node does not respond.
-WAITING_CALLS = AttachToJob, WaitForJob, CreateStep, StatSteps, feed.WatchCluster, feed.ReadJobChanges
+WAITING_CALLS = (
+    AttachToJob,
+    WaitForJob,
+    CreateStep,
+    StatSteps,
+    step_calls.WaitForSteps,
+    feed.WatchCluster,
+    feed.ReadJobChanges,
+)
 
 AnyCall = (
     Ping
@@ -292,4 +310,5 @@ AnyCall = (
     | reservations.AnyCall
     | fairshare.AnyCall
     | statistics.AnyCall
+    | step_calls.AnyCall
 )
