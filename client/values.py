@@ -145,7 +145,7 @@ def parse_job_refs(value: str) -> tuple[JobRef, ...]:
 
 
 def format_job_ref(ref: JobRef) -> str:
-    label = str(ref.id) if ref.run is None else format_sluid(ref.id, ref.run)
+    label = str(ref.id) if ref.run is None else format_sluid(ref.id, ref.run, ref.resizes)
     if ref.het_offset is not None:
         label += f"+{ref.het_offset}"
     if tasks := format_ranges(ref.tasks):

@@ -10,6 +10,7 @@ from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import CONTROLLER, PowerState
 from batchyard.sched.model.reasons import NO_REASON
+from batchyard.sched.model.resize import placement_before
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.model.step import HOOKS, step_number
 from batchyard.sched.policy.oversubscribe import jobs_per_cpu
@@ -64,14 +65,15 @@ def _check_components(cluster: ClusterState, job: Job) -> None:
 
 
 def _check_steps(cluster: ClusterState, job: Job, allocation: JobAllocation) -> None:
-    held_by_job = {allocated.node: allocated.resources for allocated in job.placement}
-    assert len(held_by_job) == len(job.placement) > 0
+    held_by_job = {allocated.node: allocated.resources for allocated in placement_before(job, 0)}
+    assert len({allocated.node for allocated in job.held_placement}) == len(job.held_placement) > 0
     assert allocation.steps or not job.completing, "a job that is over must be waiting for something"
     assert job.active or not allocation.pending_steps
     for step in allocation.steps.values():
         assert step.unfinished_nodes
         assert step_number(step.id) < job.next_step_id
         assert step.run == job.run
+        assert all(name == CONTROLLER or _holds_node(job, name) for name in step.unfinished_nodes)
         for allocated in step.placement:
             assert allocated.node == CONTROLLER or _is_within(allocated.resources, held_by_job[allocated.node])
         if step.id not in HOOKS:
@@ -88,11 +90,15 @@ def _check_steps(cluster: ClusterState, job: Job, allocation: JobAllocation) -> 
         )
 
 
+def _holds_node(job: Job, name: str) -> bool:
+    return any(allocated.node == name for allocated in job.held_placement)
+
+
 def _check_jobs_on_node(cluster: ClusterState, node: Node) -> None:
-    jobs = [cluster.jobs[job_id] for job_id in cluster.allocations if node.name in cluster.jobs[job_id].nodes]
+    jobs = [cluster.jobs[job_id] for job_id in cluster.allocations if _holds_node(cluster.jobs[job_id], node.name)]
     assert node.resources.holders.keys() == node.job_uids.keys() == {job.id for job in jobs}
     if node.power is not PowerState.ON:
-        assert all(job.configuring or job.completing for job in jobs), "a job's node is off"
+        assert all(job.configuring or job.completing or job.leaving_nodes for job in jobs), "a job's node is off"
     steps = (step for allocation in cluster.allocations.values() for step in allocation.steps.values())
     assert node.steps == {step.key for step in steps if node.name in step.unfinished_nodes}
 

@@ -1,5 +1,7 @@
 """Moves the core's recorded times when the system's clock is set."""
 
+from msgspec.structs import replace
+
 from batchyard.sched.lifecycle.node_transitions import update_status
 from batchyard.sched.model.events import SaveStep
 from batchyard.sched.model.job import Job
@@ -46,6 +48,7 @@ def _shift_job(job: Job, seconds: float) -> None:
     for name in _JOB_TIMES:
         if time := getattr(job, name):
             setattr(job, name, time + seconds)
+    job.resizes = tuple(replace(resize, time=resize.time + seconds) for resize in job.resizes)
     if job.not_before and job.not_before != job.spec.begin:
         job.not_before += seconds
 

@@ -200,7 +200,7 @@ def allocate_nodes(cluster: ClusterState, job: Job) -> None:
     excludes_other_users = job.spec.request.exclusive == "USER" or bool(partition and partition.exclusive == "USER")
     allocation = cluster.allocations[job.id]
     allocation.nodes = 0
-    for allocated in job.placement:
+    for allocated in job.held_placement:
         if node := cluster.node_table.nodes.get(allocated.node):
             allocation.nodes |= node.bit
             held = replace(allocated.resources, cpus=NO_BITS) if job.suspend_time else allocated.resources

@@ -64,10 +64,7 @@ class LimitSubsystem(Subsystem):
             if spec is not job.spec:
                 job.spec = spec
                 cluster.mark_dirty(job)
-        old = self._state.jobs.pop(job.id, NO_USAGE)  # none of it is reused, since the billing weights may be new
-        for group in old.groups:
-            self._state.groups[group].remove(old)
-        _count_job(cluster, job)
+        _count_job_afresh(cluster, job)  # the billing weights may be new
 
     def admit(self, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
         return limits.admit(self._cluster, spec, owner, job) if self._state.active else spec
@@ -83,6 +80,12 @@ class LimitSubsystem(Subsystem):
         if state.gpu_waiters and job.state is not JobState.RUNNING:
             for allocation in job.placement:
                 self._cluster.queue.unblock(state.gpu_waiters.pop(allocation.node, ()))
+
+    def on_job_resized(self, job: Job) -> None:
+        state = self._state
+        if state.active:
+            _count_job_afresh(self._cluster, job)
+            self._cluster.queue.unblock([state.groups[group] for group in state.jobs.get(job.id, NO_USAGE).groups])
 
     def on_array_split(self, meta: Job, job: Job) -> None:
         if self._state.active:  # the array's record stands for fewer tasks now
@@ -151,6 +154,14 @@ def register_wait(cluster: ClusterState, reason: str, wake_on: Hashable, timed: 
 
 
 # Counting
+
+
+def _count_job_afresh(cluster: ClusterState, job: Job) -> None:
+    """As `_count_job`, but the job's resources are added up again."""
+    old = cluster.limits.jobs.pop(job.id, NO_USAGE)
+    for group in old.groups:
+        cluster.limits.groups[group].remove(old)
+    _count_job(cluster, job)
 
 
 def _count_job(cluster: ClusterState, job: Job) -> None:

@@ -32,7 +32,7 @@ def with_jobs(config: Config, statuses: dict[str, NodeStatus], jobs: Iterable[Jo
     by_node: dict[str, dict[int, NodeAllocation]] = defaultdict(dict)  # and then by job id
     for job in jobs:
         if job.holds_nodes:
-            for allocation in job.placement:
+            for allocation in job.held_placement:
                 by_node[allocation.node][job.id] = allocation
     hardware = {node.defined.name: node.defined.hardware for node in resolve_nodes(config, statuses)}
     node_class_of = cache(NodeClass)

@@ -5,8 +5,8 @@ state/usage.py has the arithmetic of the counters, with their decay.
 
 Invariant. A stored counter is complete up to its own `as_of`, and all that came later is in the records of the jobs. So
 a restart replays the jobs' starts and ends, and counts nothing twice. A counter needs storing only before a job's
-record leaves memory, or stops telling when the job ran: when it is suspended, resumed or requeued. The counters of
-running jobs are also stored every PriorityCalcPeriod, which applies their decay.
+record leaves memory, or stops telling when the job ran: when it is suspended, resumed, resized or requeued. The
+counters of running jobs are also stored every PriorityCalcPeriod, which applies their decay.
 """
 
 from collections.abc import Iterable
@@ -90,6 +90,12 @@ class UsageSubsystem(Subsystem):
                 _store_counters(cluster, self._unstored.pop(job.id).counters)
         elif job.run and job.state is JobState.PENDING and job.id in self._unstored:  # it was requeued
             _store_counters(cluster, self._unstored.pop(job.id).counters)
+
+    def on_job_resized(self, job: Job) -> None:
+        cluster = self._cluster
+        if job.id in self._usage.charges:
+            self._stop_charging(job, cluster.now)
+            _store_counters(cluster, self._start_charging(job, cluster.now).counters)
 
     def on_clock_shift(self, seconds: float) -> None:
         cluster = self._cluster
