@@ -32,7 +32,7 @@ class Support(NamedTuple):
         return self.level is SupportLevel.LOSS
 
 
-# By the value as Slurm's manual spells it. `name=#` takes a whole number.
+# By the value as Slurm's manual spells it. `name=#` takes a whole number, and `name=TEXT` any text.
 SupportByValue = Mapping[str, Support]
 
 
@@ -64,6 +64,8 @@ def find_spelling(table: SupportByValue, item: str) -> str | None:
         return exact
     if is_digits(argument) and f"{name}=#" in spellings:
         return spellings[f"{name}=#"]
+    if argument and f"{name}=text" in spellings:
+        return spellings[f"{name}=text"]
     # The code looks a working flag up as it is spelt, so with an argument that flag would not work.
     by_name = spellings.get(name)
     return by_name if by_name and table[by_name].level is not SupportLevel.WORKS else None

@@ -9,6 +9,7 @@ import contextlib
 import os
 import resource
 import signal
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from batchyard.client.transport import step_io
@@ -24,7 +25,7 @@ from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
 from batchyard.sched.model.job import SUCCESS, Exit
 from batchyard.sched.model.step import OUT_OF_MEMORY, step_label, worst_exit
 from batchyard.sched.model.telemetry import GpuReadings
-from batchyard.sched.model.usage import Usage, merge_usage
+from batchyard.sched.model.usage import StepProcess, Usage, merge_usage
 
 if TYPE_CHECKING:
     from batchyard.daemon.slurmstepd.snapshot import SnapshotRunner
@@ -46,6 +47,8 @@ class TaskGroup:
     ) -> None:
         self.running: dict[int, Task] = {}  # by pid
         self.exit = SUCCESS  # the worst so far
+        self.oom_failure = ""  # why --oom-kill-step has killed the step
+        self.preparation = "preparing the container"  # what the tasks wait for, until they start
         self._loop = loop
         self._local = local
         self._runtime = runtime
@@ -60,6 +63,10 @@ class TaskGroup:
         self._snapshot: SnapshotRunner | None = None
         # A task that cannot be executed writes the reason into this pipe.
         self._error_reader, self._error_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def prepare(self, on_ready: Callback, on_failure: Callable[[OSError], object]) -> None:
+        """Start what the tasks need, without blocking, and then call one of the two."""
+        self._runtime.start(on_ready, on_failure)
 
     def start(self) -> None:
         """Raises OSError or ValueError, and some tasks may be running then."""
@@ -112,6 +119,13 @@ class TaskGroup:
 
     def usage(self) -> Usage:
         return merge_usage(self._gpu_usage.usage(), self._process_usage.usage())
+
+    def processes(self) -> tuple[StepProcess, ...]:
+        """The tasks, and all that they have started."""
+        node = self._local.context.node
+        pids = process_tree.ProcessTree().descendants(os.getpid(), spared=self._runtime.own_pids)
+        ranks = {pid: task.rank for pid, task in self.running.items()}
+        return tuple(StepProcess(node, pid, ranks.get(pid)) for pid in pids)
 
     def exec_error(self) -> str:
         """Why the first task that could not be executed failed; empty if there was none."""

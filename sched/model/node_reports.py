@@ -4,7 +4,7 @@ from batchyard.conf.records import Record
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.step import StepKey, StepResult
 from batchyard.sched.model.telemetry import GpuProcess, GpuUtilization
-from batchyard.sched.model.usage import Usage
+from batchyard.sched.model.usage import StepProcess, Usage
 
 
 class NodeReport(Record, frozen=True, tag=True):
@@ -37,6 +37,7 @@ class StepEnded(NodeReport, frozen=True, tag="StepEnded"):
 class StepUsageSampled(NodeReport, frozen=True, tag="Sampled"):
     key: StepKey
     usage: Usage
+    processes: tuple[StepProcess, ...] = ()
 
 
 class NodeDisconnected(NodeReport, frozen=True, tag="Absent"):

@@ -27,6 +27,15 @@ class UsageStats(Record, frozen=True, array_like=True):
 # quantities of its own, which `gpu_usage_key` names.
 Usage = dict[str, UsageStats]
 
+
+class StepProcess(Record, frozen=True, array_like=True):
+    """A process of a running step."""
+
+    node: str
+    pid: int
+    rank: int | None  # None for all but the tasks themselves
+
+
 MAX_NODES_FOR_EACH_GPU = 32  # a larger job gets only the totals, since its steps' records would grow with its GPUs
 
 
