@@ -367,6 +367,7 @@ class TopologyUnit(Record, frozen=True):
     name: str
     nodes: tuple[str, ...] = ()
     children: tuple[str, ...] = ()
+    link_speed: int = 0  # of a switch; it is only shown
 
 
 class TopologyConf(Record, frozen=True):

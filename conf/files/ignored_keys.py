@@ -4,7 +4,7 @@ A key that only tunes another is harmless: the loss is reported once, for the ke
 """
 
 from batchyard.conf.files.key_table import Key, retired_keys
-from batchyard.conf.files.parameters import NO_CLOCKS, ONLY_A_TREE, PROLOG
+from batchyard.conf.files.parameters import NO_CLOCKS, PROLOG
 from batchyard.conf.files.support import OFF, UNKNOWN, Support, SupportByValue, harmless, loss, same_support
 from batchyard.conf.files.value_types import (
     FLAGS,
@@ -236,9 +236,12 @@ _BY_VALUE = [
         "TopologyParam",
         {
             **same_support("RoutePart RouteTree", harmless("the controller talks to every node itself")),
-            **same_support("BlockAsNodeRank SwitchAsNodeRank", loss("tasks are ranked by the names of their nodes")),
-            "Dragonfly": loss(ONLY_A_TREE),
-            "TopoMaxSizeUnroll": _only_tunes("TopologyPlugin=topology/block"),
+            **same_support(
+                "BlockAsNodeRank SwitchAsNodeRank",
+                harmless("tasks are always ranked in the topology's order, and lists of nodes are sorted by name"),
+            ),
+            "Dragonfly": loss("a job is kept to few leaf switches, and not spread over many"),
+            "TopoMaxSizeUnroll": harmless("every size in a range of nodes is tried"),
             "TopoOptional": loss("a job never spans nodes that have no switch in common"),
         },
     ),
