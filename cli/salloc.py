@@ -55,6 +55,8 @@ def main(argv: list[str], console: Console) -> int:
     values = from_environment | given
     console.verbosity = -1 if values.get("quiet") else values.get("verbose", 0)
     check_operands(operands, context)
+    if "x11" in values:
+        _check_x11(values, context)
 
     kind = JobKind.DETACHED if "no-shell" in values else JobKind.ATTACHED
     default_name = "no-shell" if "no-shell" in values else "interactive"
@@ -77,6 +79,8 @@ def main(argv: list[str], console: Console) -> int:
     exit = Exit(1)
     try:
         environ = _command_environment(fields, context, client, update) | het_option_variables(fields_by_component)
+        if "x11" in values:
+            environ["SLURM_JOB_X11"] = values["x11"]
         command = _command(operands, update, environ)
         with _terminal_restored():
             child = _start_command(command, environ, specs[0].work_dir)
@@ -87,6 +91,13 @@ def main(argv: list[str], console: Console) -> int:
     if exit.signal:
         return 0 if exit.signal in _SESSION_ENDING_SIGNALS else 1
     return exit.code
+
+
+def _check_x11(values: OptionValues, context: SubmitContext) -> None:
+    if not context.environ.get("DISPLAY"):
+        raise Failure("No DISPLAY variable set, cannot setup x11 forwarding.")
+    if "no-shell" in values:
+        raise Failure("--x11 needs a command, whose sruns forward the display")
 
 
 def _fields(from_environment: OptionValues, given: OptionValues, console: Console) -> RecordFields:

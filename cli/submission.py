@@ -17,6 +17,7 @@ from batchyard.conf.location import find_conf, named_conf
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import format_time
 from batchyard.sched.model import calls
+from batchyard.sched.model.environment import Variables, unpack
 from batchyard.sched.model.job import Exit, JobSpec, JobState
 from batchyard.sched.model.replies import (
     BUSY,
@@ -40,7 +41,23 @@ _REFUSAL_PREFIXES = {
 
 
 def command_context(argv: list[str], console: Console) -> SubmitContext:
-    return process_context([console.program, *argv], console.warn, caller.pid())
+    context = process_context([console.program, *argv], console.warn, caller.pid())
+    return context._replace(environ=_without_coerced_locale(dict(context.environ), context.pid))
+
+
+def _without_coerced_locale(environ: Variables, pid: int) -> Variables:
+    """Under the C locale, Python sets LC_CTYPE as it starts (PEP 538). A job must get what its submitter had."""
+    if environ.get("LC_CTYPE") != "C.UTF-8":
+        return environ
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            original = unpack(file.read())
+    except PermissionError:  # the submitter has capabilities that the fork server's child lacks
+        return environ
+    del environ["LC_CTYPE"]
+    if "LC_CTYPE" in original:
+        environ["LC_CTYPE"] = original["LC_CTYPE"]
+    return environ
 
 
 def connect_for_submission(fields: RecordFields, console: Console) -> RpcClient:

@@ -14,12 +14,11 @@ from batchyard.sched.model.het_environment import with_het_suffix
 MAX_ENVIRONMENT = 6 << 20  # bytes
 
 # With these, the launchers of MPI libraries start their helpers in a step that holds none of the job's resources.
-_MPI_LAUNCHER_VARIABLES = (
-    "HYDRA_LAUNCHER_EXTRA_ARGS",
-    "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
-    "OMPI_MCA_plm_slurm_args",
-    "PRTE_MCA_plm_slurm_args",
-)
+_OPEN_MPI_LAUNCHER_ARGUMENTS = ("OMPI_MCA_plm_slurm_args", "PRTE_MCA_plm_slurm_args")
+_HYDRA_LAUNCHER_ARGUMENTS = {  # by the variable that chooses the launcher
+    "HYDRA_BOOTSTRAP": "HYDRA_LAUNCHER_EXTRA_ARGS",
+    "I_MPI_HYDRA_BOOTSTRAP": "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS",
+}
 _EXPORT_ITEM = r"""(?:"[^"]*"|'[^']*'|[^,])+"""  # as in Slurm, quotes protect commas and stay in the value
 
 
@@ -46,9 +45,11 @@ def option_variables(fields: RecordFields) -> Variables:
     """The variables by which steps inherit the options that are not part of the job's ResourceRequest."""
     variables = {}
     if fields.get("distribution_text"):
-        variables["SLURM_DISTRIBUTION"] = fields["distribution_text"]
+        variables["SLURM_DISTRIBUTION"] = re.sub("=[^:,]*", "", fields["distribution_text"].lower())  # no plane size
     if fields.get("distribution") == "plane":
         variables["SLURM_DIST_PLANESIZE"] = str(fields["plane_size"])
+    if fields.get("hint"):
+        variables["SLURM_HINT"] = fields["hint"]
     if fields.get("export"):
         variables["SLURM_EXPORT_ENV"] = fields["export"]
     if "append" in fields:
@@ -71,13 +72,22 @@ def het_option_variables(fields_by_component: list[RecordFields]) -> Variables:
 
 def submission_variables(fields: RecordFields, context: SubmitContext) -> Variables:
     """What a new job is told of its submission."""
-    variables = {name: context.environ.get(name, "--external-launcher") for name in _MPI_LAUNCHER_VARIABLES}
+    variables = _mpi_launcher_variables(context.environ)
     if fields.get("dependency_text"):
         variables["SLURM_JOB_DEPENDENCY"] = fields["dependency_text"]
     variables |= option_variables(fields)
     variables["SLURM_SUBMIT_DIR"] = context.absolute_path(".")
     variables["SLURM_PRIO_PROCESS"] = str(context.nice)
     return variables
+
+
+def _mpi_launcher_variables(environ: Mapping[str, str]) -> Variables:
+    """The user's own values stay. Hydra gives the arguments to any launcher, and ssh would refuse them."""
+    defaults = dict.fromkeys(_OPEN_MPI_LAUNCHER_ARGUMENTS, "--external-launcher")
+    for launcher, arguments in _HYDRA_LAUNCHER_ARGUMENTS.items():
+        if environ.get(launcher, "slurm") == "slurm":
+            defaults |= {launcher: "slurm", arguments: "--external-launcher"}
+    return {name: environ.get(name, default) for name, default in defaults.items()}
 
 
 def pack_environment(variables: Variables) -> bytes:

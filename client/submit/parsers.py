@@ -74,12 +74,16 @@ def duration(text: str) -> int:
     return _check_at_most(parse_duration(text) or 0)
 
 
-def wait_seconds(text: str) -> int:
+def seconds(text: str) -> int:
     """Unlike a time limit, a wait is not rounded up to a minute."""
-    seconds = _check_at_most(parse_seconds(text))
-    if not seconds:
+    return _check_at_most(parse_seconds(text))
+
+
+def wait_seconds(text: str) -> int:
+    wait = seconds(text)
+    if not wait:
         raise ValueError("it must be at least a second")
-    return seconds
+    return wait
 
 
 def point_in_time(text: str) -> float:
@@ -154,7 +158,10 @@ def fallback(text: str) -> tuple[str]:
 
 def switches(text: str) -> RecordFields:
     number, at, wait = text.partition("@")
-    return {"switches": count(number), "switch_wait": _check_at_most(parse_seconds(wait)) if at else None}
+    fields = {"switches": count(number)}
+    if at:
+        fields["switch_wait"] = seconds(wait)
+    return fields
 
 
 def exclusive(text: str) -> RecordFields:
@@ -162,7 +169,8 @@ def exclusive(text: str) -> RecordFields:
 
 
 def hint(text: str) -> RecordFields:
-    return _HINTS[values.one_of(*_HINTS)(text)]
+    name = values.one_of(*_HINTS)(text)
+    return _HINTS[name] | {"hint": name}
 
 
 def extra_node_info(text: str) -> RecordFields:
@@ -297,8 +305,8 @@ def warning_signal(text: str) -> WarningSignal:
     if letters - {"B", "R"}:
         raise ValueError(f"'{flags}:' is neither B: nor R:")
     name, at, lead = rest.partition("@")
-    seconds = _check_at_most(count(lead), _MAX_SIGNAL_LEAD) if at else _DEFAULT_SIGNAL_LEAD
-    return WarningSignal(parse_signal(name), seconds, "B" in letters, "R" in letters)
+    lead_time = _check_at_most(count(lead), _MAX_SIGNAL_LEAD) if at else _DEFAULT_SIGNAL_LEAD
+    return WarningSignal(parse_signal(name), lead_time, "B" in letters, "R" in letters)
 
 
 def signals(text: str) -> tuple[int, ...]:

@@ -136,7 +136,8 @@ class LocalStep:
 
     def epilog_spec(self, task: Task, epilog: bytes, fds: TaskFds) -> ExecSpec:
         """A task epilog has its task's environment, but is not bound to its CPUs, and has no prolog."""
-        variables = task.environment | {"SLURM_SCRIPT_CONTEXT": "epilog_task"}
+        variables = task.environment | environment.resource_limit_variables(self.program.limits)
+        variables["SLURM_SCRIPT_CONTEXT"] = "epilog_task"
         return replace(self.exec_spec(Task(task.rank, [epilog], variables), fds), prologs=())
 
     def service_spec(self, task: Task, fds: TaskFds) -> ExecSpec:
@@ -191,6 +192,10 @@ class LocalStep:
     def _srun_tasks(self, node_environment: Variables) -> list[Task]:
         step_environment = node_environment | environment.step_variables(self.step, self.program.keep_counts)
         step_environment |= self.program.job_variables | self._srun_address_variables()
+        if self.step.is_numbered:  # the steps of an interactive shell must inherit no distribution from it
+            step_environment = environment.distribution_variables(self.step) | step_environment
+        if self.program.label:
+            step_environment["SLURM_LABELIO"] = "1"
         ranks = self.step.ranks[self.node_id]
         bindings = bind_tasks(self.context, self.allocation, self.step.spec, self.program.cpu_bind, len(ranks))
         assigned = gpu_fractions(self.context.devices, (item for binding in bindings for item in binding.gres))
@@ -252,6 +257,7 @@ class LocalStep:
 
     def _batch_task(self, node_environment: Variables, het_components: Sequence[Job]) -> Task:
         variables = node_environment | environment.allocation_variables(self.job)
+        variables |= environment.step_id_variables(BATCH_STEP)
         variables |= het_variables(het_components, self.context.settings.cluster_name)
         variables = self._with_device_variables(variables, self._gres, assigned={})
         variables |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "ENVIRONMENT": "BATCH", "HOSTNAME": self.context.node}
@@ -314,12 +320,11 @@ class LocalStep:
 
     def _cluster_variables(self) -> Variables:
         """These lead a job's commands to the cluster, and tell the cluster which processes are its own."""
-        return {
-            "SLURM_CONF": self.context.conf,
-            "BATCHYARD_CONF": self.context.conf,
-            STEP_VARIABLE: self.directory,
-            "SLURMD_NODENAME": self.context.node,
-        }
+        variables = {"SLURM_CONF": self.context.conf, "BATCHYARD_CONF": self.context.conf}
+        variables[STEP_VARIABLE] = self.directory
+        if self.context.node != CONTROLLER:
+            variables["SLURMD_NODENAME"] = self.context.node
+        return variables
 
     def _with_device_variables(
         self, variables: Variables, gres: list[GpuFraction], assigned: dict[int, float]

@@ -7,19 +7,21 @@ position is its place in the list of its node's devices, which is how the contro
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from batchyard.conf import accelerators
-from batchyard.conf.records import Device, Gres
+from batchyard.conf.records import Device, Gres, PartitionConf
 from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.model import memory_fraction
 from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.container import Container
-from batchyard.sched.model.filenames import follows_earlier_output
-from batchyard.sched.model.job import Exit, Job
+from batchyard.sched.model.filenames import DEV_NULL, follows_earlier_output
+from batchyard.sched.model.job import Exit, Job, JobKind
+from batchyard.sched.model.node_access import exclusive_mode, oversubscribe_mode
 from batchyard.sched.model.resources import GpuFraction, ResourceRequest, Resources
+from batchyard.sched.model.sluid import sluid
 from batchyard.sched.model.step import BATCH_STEP, INTERACTIVE_STEP, Step, step_number
 
 Variables = dict[str, str]
@@ -48,6 +50,7 @@ _JOB_PREFIXES = (
     "SLURM_HET_SIZE",
     "SLURM_HINT",
     "SLURM_JOB",
+    "SLURM_LABELIO",
     "SLURM_LAUNCH_",
     "SLURM_LOCALID",
     "SLURM_MEM_",
@@ -55,8 +58,10 @@ _JOB_PREFIXES = (
     "SLURM_NODE",
     "SLURM_NPROCS",
     "SLURM_NTASKS",
+    "SLURM_OOM_KILL_STEP",
     "SLURM_OPEN_MODE",
     "SLURM_OVERCOMMIT",
+    "SLURM_PACK_SIZE",
     "SLURM_PRIO_PROCESS",
     "SLURM_PROCID",
     "SLURM_RESTART_COUNT",
@@ -75,7 +80,7 @@ _JOB_PREFIXES = (
     *_DEVICE_PREFIXES,
     *PMI_VARIABLES,
 )
-_NUMERIC_STEP_IDS = {BATCH_STEP: 4294967291, INTERACTIVE_STEP: 4294967290}  # as in Slurm
+_NUMERIC_STEP_IDS = {BATCH_STEP: -5, INTERACTIVE_STEP: -6}  # as in Slurm
 _YEAR = 365 * 86400  # seconds; a job without a time limit is said to end this long after its start
 
 
@@ -119,7 +124,13 @@ def without_matching(environ: Variables, expression: str) -> Variables:
 
 
 def numeric_step_id(step: int) -> int:
-    return _NUMERIC_STEP_IDS.get(step, step_number(step))
+    """Slurm's number for a step, as an unsigned 32-bit integer."""
+    return _NUMERIC_STEP_IDS.get(step, step_number(step)) % (1 << 32)
+
+
+def step_id_variables(step: int) -> Variables:
+    step_id = _NUMERIC_STEP_IDS.get(step, step_number(step))
+    return dict.fromkeys(("SLURM_STEP_ID", "SLURM_STEPID"), str(step_id))
 
 
 def job_variables(job: Job, cluster_name: str) -> Variables:
@@ -130,10 +141,12 @@ def job_variables(job: Job, cluster_name: str) -> Variables:
         "SLURM_CLUSTER_NAME": cluster_name,
         "SLURM_JOB_ID": job.id,
         "SLURM_JOBID": job.id,
+        "SLURM_JOB_SLUID": sluid(job),
         "SLURM_JOB_NAME": spec.name,
         "SLURM_JOB_USER": job.owner.name,
         "SLURM_JOB_UID": job.owner.uid,
         "SLURM_JOB_GID": job.owner.gid,
+        "SLURM_JOB_GROUP": job.owner.group_names[0] if job.owner.group_names else None,
         "SLURM_JOB_ACCOUNT": spec.account,
         "SLURM_JOB_QOS": spec.qos,
         "SLURM_JOB_RESERVATION": job.reservation,
@@ -142,7 +155,6 @@ def job_variables(job: Job, cluster_name: str) -> Variables:
         "SLURM_JOB_NODELIST": nodes,
         "SLURM_NODELIST": nodes,
         "SLURM_JOB_NUM_NODES": len(job.placement),
-        "SLURM_JOB_NODES": len(job.placement),
         "SLURM_JOB_CPUS_PER_NODE": ranges.format_repeats(on_node.cpu_count for on_node in job.placement),
         "SLURM_JOB_START_TIME": int(job.start_time),
         "SLURM_JOB_END_TIME": int(job.time_limit_end or job.start_time + _YEAR),
@@ -163,6 +175,14 @@ def job_variables(job: Job, cluster_name: str) -> Variables:
             "SLURM_ARRAY_TASK_STEP": stride if len(spec.array) == 1 else 1,
         }
     return _as_variables(values)
+
+
+def node_access_variables(job: Job, partition: PartitionConf | None) -> Variables:
+    """These depend on the job's partition, so only the controller can work them out."""
+    return {
+        "SLURM_JOB_EXCLUSIVE": exclusive_mode(job.spec.request, partition),
+        "SLURM_JOB_OVERSUBSCRIBE": oversubscribe_mode(job.spec.request, partition),
+    }
 
 
 def request_variables(request: ResourceRequest) -> Variables:
@@ -208,11 +228,8 @@ def step_variables(step: Step, keep_counts: bool) -> Variables:
     ranks_by_node = step.layout.ranks_by_node
     tasks_per_node = [len(ranks) for ranks in ranks_by_node.values()]
     ntasks = sum(tasks_per_node)
-    step_id = numeric_step_id(step.id)
-    variables = _as_variables(
+    variables = step_id_variables(step.id) | _as_variables(
         {
-            "SLURM_STEP_ID": step_id,
-            "SLURM_STEPID": step_id,
             "SLURM_STEP_NODELIST": hostlist.compress(list(ranks_by_node)),
             "SLURM_STEP_NUM_NODES": len(ranks_by_node),
             "SLURM_STEP_NUM_TASKS": ntasks,
@@ -224,11 +241,18 @@ def step_variables(step: Step, keep_counts: bool) -> Variables:
     return variables | _container_variables(step.spec.container)
 
 
+def distribution_variables(step: Step) -> Variables:
+    """For a step that names no distribution. Slurm calls it cyclic if no node has a second task."""
+    is_one_per_node = step.ntasks <= len(step.placement)
+    return {"SLURM_DISTRIBUTION": "cyclic" if is_one_per_node else "block"}
+
+
 def hook_variables(job: Job, cluster_name: str, script_context: str) -> Variables:
     """The variables of the administrator's prologs, epilogs and mail program."""
     values: dict[str, object] = {
         "SLURM_SCRIPT_CONTEXT": script_context,
-        "SLURM_JOB_GROUP": job.owner.group_names[0] if job.owner.group_names else None,
+        "SLURM_UID": job.owner.uid,
+        "SLURM_JOB_NTASKS": sum(on_node.tasks for on_node in job.placement) or None,
         "SLURM_JOB_COMMENT": job.spec.comment,
         "SLURM_JOB_CONSTRAINTS": job.spec.request.constraint,
         "SLURM_JOB_EXTRA": job.spec.extra,
@@ -236,6 +260,15 @@ def hook_variables(job: Job, cluster_name: str, script_context: str) -> Variable
         "SLURM_JOB_WORK_DIR": os.fsdecode(job.spec.work_dir),
         "SLURM_WCKEY": job.spec.wckey,
     }
+    if job.spec.kind is JobKind.BATCH:  # the patterns, as the user gave them
+        values |= {
+            "SLURM_JOB_STDIN": os.fsdecode(job.spec.stdin or DEV_NULL),
+            "SLURM_JOB_STDOUT": os.fsdecode(job.spec.stdout),
+            "SLURM_JOB_STDERR": os.fsdecode(job.spec.stderr),
+        }
+    if job.het_id:
+        values |= dict.fromkeys(("SLURM_HET_JOB_ID", "SLURM_PACK_JOB_ID"), job.het_id)
+        values |= dict.fromkeys(("SLURM_HET_JOB_OFFSET", "SLURM_PACK_JOB_OFFSET"), job.het_offset)
     if job.end_time:
         values |= {
             "SLURM_JOB_EXIT_CODE": _wait_status(job.exit),
@@ -244,6 +277,17 @@ def hook_variables(job: Job, cluster_name: str, script_context: str) -> Variable
             "SLURM_JOB_END_TIME": int(job.end_time),
         }
     return job_variables(job, cluster_name) | _as_variables(values)
+
+
+def het_leader_hook_variables(components: Sequence[Job]) -> Variables:
+    """The hooks of a heterogeneous job's leader are also told the nodes of all its components."""
+    nodes = hostlist.compress(list(dict.fromkeys(name for job in components for name in job.nodes)))
+    return _as_variables(dict.fromkeys(("SLURM_HET_JOB_NODELIST", "SLURM_PACK_JOB_NODELIST"), nodes))
+
+
+def resource_limit_variables(soft_limits: Mapping[str, int]) -> Variables:
+    """The submitter's limits, for task prologs and epilogs. No limit is the largest 64-bit number, as in C."""
+    return {f"SLURM_RLIMIT_{name.upper()}": str(soft % (1 << 64)) for name, soft in soft_limits.items()}
 
 
 def _as_variables(values: dict[str, object]) -> Variables:
