@@ -140,8 +140,6 @@ class UpdateJobs(Rpc, frozen=True, tag="UpdateJobs"):
     spec: JobSpec
     extend_by: int = 0  # seconds to add to the time limit
     reset_age: bool = False  # ResetAccrueTime
-    kept_nodes: tuple[str, ...] | None = None  # NodeList, to which a running job shrinks
-    appends: bool = False  # as in `AdminComment+=text`
 
 
 class NotifyJobs(Rpc, frozen=True, tag="Notify"):

@@ -247,6 +247,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     token: bytes = b""  # of the RPC that submitted it, so that a repeated RPC makes no second job
     payload: tuple[bytes, ...] = ()  # the digests of its program, environment and script
     run: int = 0  # how many runs came before this one
+    spec_as_run: JobSpec | None = None  # set if `spec` was updated for the next run while this one was being requeued
     rerun: Rerun | None = None  # the latest `batchyard rerun` of it
     retries: int = 0  # how many of its retries it has used, since its submission or that rerun
     state: JobState = JobState.PENDING  # only lifecycle/job_transitions.py changes it
@@ -267,8 +268,9 @@ class Job(Struct, omit_defaults=True, gc=False):
     het_id: int = 0  # the id of its leader; 0 if it is no component
     het_size: int = 0  # how many components there are
 
-    # The head record of an array sums up all its tasks in these four fields.
+    # The head record of an array sums up all its tasks in these five fields.
     array_exit: Exit = SUCCESS  # the worst exit of a failed task
+    array_lowest_code: int | None = None  # among the exit codes of its finished tasks
     array_failed: bool = False  # the latest run of some task has failed
     # The worst exit among the failed tasks that have been purged from memory.
     array_purged_exit: Exit | None = field(name="array_retired_exit", default=None)

@@ -26,6 +26,7 @@ JOB_FINISHED = "Job has already finished"
 JOB_NOT_PENDING = "Job is no longer pending execution"
 JOB_PENDING = "Job is pending execution"
 NOT_AVAILABLE = "Requested node configuration is not available"
+NOT_SUPPORTED = "Requested operation not supported on this system"
 NOT_WHOLE_HET_JOB = "Operation not permitted on individual component of heterogeneous job"
 TOO_MANY_CPUS = "More processors requested than permitted"
 UNREACHABLE = "Unable to contact slurm controller (connect failure)"
@@ -55,6 +56,8 @@ class JobErrors(Answer, frozen=True, tag="Outcome"):
     """The targets that an RPC could not act on. It has acted on all the others."""
 
     failures: tuple[tuple[JobRef, Refusal], ...] = ()
+    # The array tasks that were refused, even where their target has not failed since it had others.
+    task_failures: tuple[tuple[JobRef, Refusal], ...] = ()
 
 
 class JobSubmitted(Answer, frozen=True, tag="Accepted"):
