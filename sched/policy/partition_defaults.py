@@ -1,0 +1,29 @@
+"""Finds what a partition adds to a job's request, for the record that the queries show."""
+
+from msgspec.structs import replace
+
+from batchyard.sched.model.job import JobSpec
+from batchyard.sched.model.partition_defaults import PartitionDefaults, names_memory
+from batchyard.sched.policy.partitions import sched_class_in
+from batchyard.sched.state.cluster import ClusterState
+
+
+def partition_defaults(cluster: ClusterState, spec: JobSpec) -> PartitionDefaults:
+    node_table = cluster.node_table
+    partition = node_table.partitions[spec.partitions[0]]
+    members = node_table.partition_nodes[partition.name]
+    node_classes = [node_class for node_class, nodes in node_table.node_classes.items() if nodes & members]
+    filled_in = sched_class_in(cluster, spec, partition).resolved.request
+    defaults = PartitionDefaults(
+        cpus_per_gpu=0 if spec.request.cpus_per_gpu else filled_in.cpus_per_gpu,
+        node_memory=min((each.total.memory for each in node_classes), default=0),
+        node_cpus=max((each.hardware.cpus for each in node_classes), default=0),
+    )
+    if names_memory(spec.request):
+        return defaults
+    return replace(
+        defaults,
+        mem_per_node=filled_in.mem_per_node,
+        mem_per_cpu=filled_in.mem_per_cpu,
+        mem_per_gpu=filled_in.mem_per_gpu,
+    )
