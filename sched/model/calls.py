@@ -190,6 +190,7 @@ class JobFilter(Record, frozen=True):
     jobs: tuple[JobRef, ...] = ()
     uids: tuple[int, ...] = ()
     names: tuple[str, ...] = ()
+    lower_case_names: tuple[str, ...] = ()  # these match a name in any case
     partitions: tuple[str, ...] = ()
     accounts: tuple[str, ...] = ()
     states: tuple[str, ...] = ()  # as in Job.shown_state

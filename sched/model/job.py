@@ -12,6 +12,7 @@ from batchyard.conf.records import Gres, Record
 from batchyard.conf.values.dependency import Dependencies
 from batchyard.conf.values.ranges import Ranges, count
 from batchyard.sched.model.container import Container
+from batchyard.sched.model.partition_defaults import PartitionDefaults
 from batchyard.sched.model.reasons import NO_REASON, PendingReason
 from batchyard.sched.model.resources import Count, NodeAllocation, Placement, ResourceRequest
 from batchyard.sched.model.retry import RetryCause, RetryPolicy
@@ -151,6 +152,7 @@ class JobSpec(Record, frozen=True):
     name: str = ""
     request: ResourceRequest = ResourceRequest()
     partitions: tuple[str, ...] = ()
+    partition_defaults: PartitionDefaults = PartitionDefaults()  # admission fills it in
     time_limit: Count | None = None  # None takes the partition's, and 0 is unlimited
     time_min: Count = 0
     begin: float = 0
@@ -253,6 +255,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     state: JobState = JobState.PENDING  # only lifecycle/job_transitions.py changes it
     state_flag: StateFlag | None = None  # while the job is REQUEUED, the flag of its next run
     reason: str = NO_REASON  # the text of a PendingReason, of a limit, or of an EndReason
+    blocked_reason: str = NO_REASON  # the last reason that kept this run out of the queue, which sacct shows
     held: str = NOT_HELD  # or USER_HOLD or ADMIN_HOLD
 
     # The list may still have dependencies that were met since it was last pruned.
@@ -290,6 +293,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     resizes: tuple[Resize, ...] = ()  # of this run, the earliest first
     leaving_nodes: tuple[LeavingNode, ...] = ()  # these are no longer in `placement`
     licenses: tuple[Gres, ...] = ()  # those that it was given
+    exclusive: str = "NO"  # this and the next are as node_access.py gave them when it started
+    oversubscribe: str = "NO"
     backfilled: bool = False
     awaiting_prolog: bool = field(name="starting", default=False)  # it has its nodes, and its prologs have not ended
     configuring: bool = False  # its prologs have not begun, since some of its nodes are still powering up

@@ -6,6 +6,7 @@ What acts on the verdicts is in lifecycle/ and above, and what they are based on
     admission            checks a submission and fills in its defaults, with the help of those below
     het_jobs             the same for a heterogeneous job, and how its components fit together
     partitions           who may use a partition, and its limits
+    partition_defaults   what a partition adds to a request, for the queries to show
     associations         a job's association, QOS and WCKey
     licenses             whether there are enough licenses
     retry                whether a run that has failed is retried, and with how much more
