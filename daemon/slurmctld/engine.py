@@ -36,7 +36,7 @@ from batchyard.sched.model.events import (
     Tick,
 )
 from batchyard.sched.model.job_progress import LookUpPurgedJob
-from batchyard.sched.model.rerun import MAX_RUNS_PER_RPC, RecalledJobs, RerunJobs
+from batchyard.sched.model.rerun import RecalledJobs
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import TimeSlice
 
@@ -183,9 +183,9 @@ class Engine:
         """Add a line to a job's history."""
         self._batch.append(LogEvent(text, job_id, self.clock.now()))
 
-    def recall_jobs(self, rpc: RerunJobs) -> RecalledJobs:
-        """Read the purged jobs that a rerun needs. The batch must be empty, so that the store agrees with memory."""
-        return self._store.recall_purged_jobs([run.job for run in rpc.runs[:MAX_RUNS_PER_RPC]])
+    def recall_jobs(self, job_ids: list[int]) -> RecalledJobs:
+        """Read those of the jobs that are purged. The batch must be empty, so that the store agrees with memory."""
+        return self._store.recall_purged_jobs(job_ids)
 
     def drop_commands(self, node: str) -> None:
         """Drop the node's unsent commands, whose daemon may be gone. Its registration sends those that count again."""

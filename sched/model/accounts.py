@@ -1,10 +1,13 @@
 """Accounts, users, their associations and QOSs: what sacctmgr keeps, and its RPCs."""
 
+from collections.abc import Iterable, Mapping
 from enum import IntEnum, StrEnum
+from typing import Annotated
 
-from msgspec import field
+from msgspec import Meta, field
 
-from batchyard.conf.records import Amount, Record
+from batchyard.conf.records import Amount, PartitionConf, Record, Settings
+from batchyard.sched.model.job import Exit
 from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
 
 # By sacctmgr's name for the limit, and then by TRES, such as "gres/gpu"; a limit that is one number has it under "".
@@ -17,6 +20,8 @@ PARENT_SHARES = 2**31 - 1  # the number by which Slurm's dumps and JSON say Fair
 
 BAD_ACCOUNT = "Invalid account or account/partition combination specified"
 BAD_QOS = "Invalid qos specification"
+
+MAX_JOBS_PER_MODIFY = 100  # each may have to be read from the store, in one turn of the loop
 
 
 class Association(StoredEntry, frozen=True, tag="Association"):
@@ -59,6 +64,22 @@ class Qos(StoredEntry, frozen=True, tag="Qos"):
     @property
     def key(self) -> str:
         return self.name
+
+
+def qos_by_precedence(all_qos: Mapping[str, Qos], job_qos: str, partition: PartitionConf | None) -> list[Qos]:
+    """Return the partition's QOS and the job's, so far as they exist. The first one's limits override."""
+    names = [partition.qos if partition else "", job_qos]
+    if job_qos in all_qos and "OverPartQOS" in all_qos[job_qos].flags:
+        names.reverse()
+    return [all_qos[name] for name in dict.fromkeys(names) if name in all_qos]
+
+
+def preempt_exempt_time(by_precedence: Iterable[Qos], settings: Settings) -> int:
+    """Return a job's PreemptExemptTime: that of the first of its QOSs to have one, or else the cluster's."""
+    for qos in by_precedence:
+        if qos.preempt_exempt_time is not None:
+            return qos.preempt_exempt_time
+    return settings.preempt_exempt_time or 0
 
 
 class Account(StoredEntry, frozen=True, tag="Account"):
@@ -145,12 +166,34 @@ class EditAccounts(Rpc, frozen=True, tag="EditAccounts"):
 class EditReport(Answer, frozen=True, tag="Edited"):
     lines: list[str]  # empty if there was nothing to do
     warnings: list[str] = []
+    skipped: list[str] = []  # a line for each part of the command that was passed over, such as what exists already
+
+
+class JobRecordChanges(Record, frozen=True):
+    """What `sacctmgr modify job` sets. None leaves a field as it is."""
+
+    comment: str | None = None
+    extra: str | None = None
+    derived_exit: Exit | None = None
+    # The rest takes an operator.
+    admin_comment: str | None = None
+    system_comment: str | None = None
+    wckey: str | None = None
+    tres: dict[str, Amount] | None = None  # a TRES that it does not name keeps its amount
+
+
+class ModifyJobRecords(Rpc, frozen=True, tag="ModifyJobRecords"):
+    """Change the latest runs of these jobs, whether or not they have been purged. All change, or none. -> Done."""
+
+    jobs: Annotated[tuple[int, ...], Meta(max_length=MAX_JOBS_PER_MODIFY)]
+    changes: JobRecordChanges
 
 
 class ListAccounts(Query, frozen=True, tag="ListAccounts"):
     """-> AccountList."""
 
     everything: bool = False  # or else only the QOSs, and this cluster's associations
+    only_qos: bool = False
 
 
 class AccountList(Answer, frozen=True, tag="Accounts"):
@@ -162,6 +205,6 @@ class AccountList(Answer, frozen=True, tag="Accounts"):
     level: AdminLevel = AdminLevel.NONE  # the caller's
 
 
-AnyCall = ListAccounts | EditAccounts
+AnyCall = ListAccounts | EditAccounts | ModifyJobRecords
 AnyAnswer = AccountList | EditReport
 AnyEntry = Association | Qos | Account | User | IdCounters

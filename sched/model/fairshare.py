@@ -1,4 +1,4 @@
-"""The stored usage of associations and QOSs, and the RPCs of sshare and sprio."""
+"""The stored usage of associations and QOSs, and the RPCs of sshare, sprio and `scontrol show assoc_mgr`."""
 
 from typing import Annotated
 
@@ -80,6 +80,32 @@ class PriorityFactorList(Answer, frozen=True, tag="FactorList"):
     factors: list[PriorityFactors]
 
 
-AnyCall = ListShares | ListPriorityFactors
-AnyAnswer = ShareList | PriorityFactorList
+class LimitUsage(Record, frozen=True):
+    """What a group of jobs has of the things that limits count."""
+
+    running: int = 0
+    accruing: int = 0
+    submitted: int = 0
+    in_use: Tres = {}
+    seconds_to_run: Tres = {}
+    seconds_used: Tres = {}  # after decay; a QOS does not keep this for each user or account
+
+
+class QosUsage(Record, frozen=True):
+    total: LimitUsage = LimitUsage()
+    by_account: dict[str, LimitUsage] = {}
+    by_uid: dict[int, LimitUsage] = {}
+
+
+class ListLimitUsage(Query, frozen=True, tag="ListLimitUsage"):
+    """-> LimitUsageList."""
+
+
+class LimitUsageList(Answer, frozen=True, tag="LimitUsageList"):
+    associations: dict[int, LimitUsage]  # by id, for all that the caller may see
+    qos: dict[str, QosUsage]  # by name
+
+
+AnyCall = ListShares | ListPriorityFactors | ListLimitUsage
+AnyAnswer = ShareList | PriorityFactorList | LimitUsageList
 AnyEntry = UsageRecord

@@ -39,7 +39,7 @@ class RerunJobs(Rpc, frozen=True, tag="Rerun"):
 
 
 class RecalledJobs(Record, frozen=True):
-    """The records that a RerunJobs needs and that have been purged: those that it names, and their array's head."""
+    """The purged records that a RerunJobs or a ModifyJobRecords names, and their array's head."""
 
     jobs: tuple[Job, ...] = ()
     has_other_failures: bool = False  # some other purged task of that array has failed

@@ -6,6 +6,7 @@ A job's preemption class is its partition or its QOS, as PreemptType says.
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
+from batchyard.sched.model.accounts import preempt_exempt_time
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import NodeAllocation, Placement, Resources
 from batchyard.sched.state.cluster import ClusterState
@@ -119,10 +120,9 @@ def _has_exempt_priority(cluster: ClusterState, victim: Job) -> bool:
 
 def exempt_until(cluster: ClusterState, victim: Job) -> float:
     """Until this time PreemptExemptTime keeps the job from being cancelled or requeued. It may be suspended before."""
-    qos = cluster.assoc_mgr.qos.get(victim.spec.qos)
-    if qos and qos.preempt_exempt_time is not None:
-        return victim.start_time + qos.preempt_exempt_time
-    return victim.start_time + (cluster.settings.preempt_exempt_time or 0)
+    partition = cluster.node_table.partitions.get(victim.partition)
+    all_qos = cluster.assoc_mgr.qos_by_precedence(victim.spec.qos, partition)
+    return victim.start_time + preempt_exempt_time(all_qos, cluster.settings)
 
 
 def grace_time(cluster: ClusterState, victim: Job) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from batchyard.conf.records import PartitionConf
-from batchyard.sched.model.accounts import ROOT, AdminLevel, AnyEntry, Association, Qos
+from batchyard.sched.model.accounts import ROOT, AdminLevel, AnyEntry, Association, Qos, qos_by_precedence
 from batchyard.sched.model.job import Identity
 from batchyard.sched.state.accounting_database import AccountingDatabase
 from batchyard.sched.state.effects import Effects
@@ -94,8 +94,4 @@ class AssocManager:
         return [*self.associations.values(), *self.qos.values()]
 
     def qos_by_precedence(self, job_qos: str, partition: PartitionConf | None) -> list[Qos]:
-        """Return the partition's QOS and the job's, so far as they exist. The first one's limits override."""
-        names = [partition.qos if partition else "", job_qos]
-        if job_qos in self.qos and "OverPartQOS" in self.qos[job_qos].flags:
-            names.reverse()
-        return [self.qos[name] for name in dict.fromkeys(names) if name in self.qos]
+        return qos_by_precedence(self.qos, job_qos, partition)

@@ -19,11 +19,12 @@ from batchyard.daemon.slurmctld.rpc.pending import PendingRpcs
 from batchyard.daemon.slurmctld.rpc.streaming import ReplyStreamer
 from batchyard.daemon.slurmctld.rpc_statistics import RpcStatistics
 from batchyard.sched.model import calls
+from batchyard.sched.model.accounts import ModifyJobRecords
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.messages import Query
 from batchyard.sched.model.replies import ACCESS_DENIED, Refusal, Refused
-from batchyard.sched.model.rerun import RecalledJobs, RerunJobs
+from batchyard.sched.model.rerun import MAX_RUNS_PER_RPC, RecalledJobs, RerunJobs
 from batchyard.sched.state.slicing import SLICE_SECONDS, Backlog, TimeSlice, Work
 
 MAX_RPC_BYTES = 1 << 20  # without a job's script and environment; decoding cannot be interrupted
@@ -140,7 +141,8 @@ class RpcDispatcher:
 
     def _dispatch(self, rpc_id: int, caller: Identity, rpc: calls.AnyCall, blobs: tuple[bytes, ...]) -> None:
         engine = self._engine
-        if isinstance(rpc, RerunJobs):  # it reads jobs from the store, which must first catch up with memory
+        ids_to_recall = _ids_to_recall(rpc)
+        if ids_to_recall:  # the store must first catch up with memory
             self._barrier.flush()
             self.end_batch()
         if not isinstance(rpc, _NOT_REFUSED_WITHOUT_STORE):
@@ -154,7 +156,7 @@ class RpcDispatcher:
         if handler:
             handler(rpc_id, caller, rpc)
         elif not self._barrier.halted:
-            recalled = engine.recall_jobs(rpc) if isinstance(rpc, RerunJobs) else _NOTHING_RECALLED
+            recalled = engine.recall_jobs(ids_to_recall) if ids_to_recall else _NOTHING_RECALLED
             engine.handle(RpcReceived(rpc_id, caller, rpc, engine.add_blobs(blobs), recalled))
         elif isinstance(rpc, Query):
             parts = engine.core.answer_query(RpcReceived(rpc_id, caller, rpc), engine.clock.now())
@@ -162,3 +164,12 @@ class RpcDispatcher:
         # Otherwise the RPC is one that waits for the store. It stays open until the reload from the store disconnects
         # its client, which then sends it again (fault_barrier.py).
         self.statistics.record(caller, rpc, time.monotonic() - began)
+
+
+def _ids_to_recall(rpc: calls.AnyCall) -> list[int]:
+    """The jobs that an RPC changes even if they have been purged, so that the core needs their stored records."""
+    if isinstance(rpc, RerunJobs):
+        return [run.job for run in rpc.runs[:MAX_RUNS_PER_RPC]]
+    if isinstance(rpc, ModifyJobRecords):
+        return list(rpc.jobs)
+    return []

@@ -104,10 +104,13 @@ def list_accounts(cluster: ClusterState, event: RpcReceived, rpc: ListAccounts) 
         is_root = not association.parent
         return is_root or association.user == caller.name or database.is_coordinator(caller.name, association)
 
+    qos = sorted(database.qos.values(), key=lambda each: each.id)
+    if rpc.only_qos:
+        return AccountList([], qos)
+
     associations = list(database.associations.values() if rpc.everything else assoc_mgr.associations.values())
     if hides_accounts or hides_users:  # what they inherit must come with them, since their parents may be hidden
         associations = [database.with_inherited(each) for each in associations if is_visible(each)]
-    qos = sorted(database.qos.values(), key=lambda each: each.id)
     if not rpc.everything:
         return AccountList(associations, qos)
 
