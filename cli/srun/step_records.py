@@ -112,7 +112,9 @@ def expected_task_count(spec: StepSpec, job: Job) -> int:
     return nodes * (request.ntasks_per_node or 1)
 
 
-def build_program(invocation: SrunInvocation, ntasks: int, settings: Settings, srun_address: SrunAddress) -> Program:
+def build_program(
+    invocation: SrunInvocation, ntasks: int, settings: Settings, srun_address: SrunAddress | None
+) -> Program:
     fields = invocation.fields
     context = invocation.context
     work_dir = working_directory(fields, context)
@@ -156,7 +158,7 @@ def _hook_path(program: bytes) -> bytes:
 
 
 def build_environment(
-    invocation: SrunInvocation, spec: StepSpec, job: Job, srun_address: SrunAddress, verbosity: int
+    invocation: SrunInvocation, spec: StepSpec, job: Job, srun_address: SrunAddress | None, verbosity: int
 ) -> Variables:
     """The variables that all the step's tasks start from. Their supervisors add those of each node and task."""
     fields = invocation.fields
@@ -173,7 +175,8 @@ def build_environment(
         variables |= {name: value for name, value in of_step.items() if name in _STEP_LEVEL_VARIABLES}
     variables.setdefault("TMPDIR", "/tmp")
     variables["SLURM_JOB_NODES"] = str(len(job.placement))
-    variables |= _srun_address_variables(srun_address)
+    if srun_address:
+        variables |= _srun_address_variables(srun_address)
     variables["SLURM_UMASK"] = f"{context.umask:04o}"
     variables["SRUN_DEBUG"] = str(_DEFAULT_SRUN_DEBUG + verbosity)
     return variables

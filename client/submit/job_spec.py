@@ -58,7 +58,7 @@ def build_job_spec(
         retry=retry.build_policy(fields),
         container=build_container(fields),
         work_dir=working_directory(fields, context),
-        command=recorded_command(command),
+        command=recorded_command(command[:1]),
         submit_line=recorded_command(context.argv),
         submit_host=context.host,
         submit_session=context.session_id,

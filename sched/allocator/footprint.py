@@ -88,6 +88,12 @@ class FootprintTable:
         """The units that can be handed out of these CPUs."""
         return self._node_class.whole_cores(cpus) if self.by_core else cpus
 
+    def unused_threads(self, cpus: int) -> int:
+        """How many of these CPUs are beyond --threads-per-core."""
+        if not self.by_core:
+            return 0
+        return self.units_of(cpus).bit_count() * (self._node_class.threads - self.cpus_per_unit)
+
     def footprint(self, tasks: int, gres_minimums: tuple[int, ...]) -> Footprint:
         """`gres_minimums` has the node's part of each GRES that is divided among the nodes, and otherwise 0."""
         footprint = self._footprints.get((tasks, gres_minimums))

@@ -58,7 +58,8 @@ class NodeFit:
     def allocation(self) -> NodeAllocation:
         resources = self._choose_resources(self.footprint)
         assert isinstance(resources, Resources)
-        return NodeAllocation(self.node.name, self.tasks, resources, self.node.node_class.gres_allocations(resources))
+        gres = self.node.node_class.gres_allocations(resources)
+        return NodeAllocation(self.node.name, self.tasks, resources, gres, self._table.unused_threads(resources.cpus))
 
     # A wide job meets long rows of nodes that are alike. The work is done for the first, and copied to the others.
 

@@ -182,10 +182,16 @@ class NodeAllocation(Record, frozen=True):
     tasks: int = 1
     resources: Resources = Resources()
     gres: tuple[GresAllocation, ...] = ()  # the GRES among `resources`, by name
+    unused_threads: int = 0  # how many of its CPUs are held with their cores, but left idle by --threads-per-core
 
     @property
     def cpu_count(self) -> int:
         return self.resources.cpus.bit_count()
+
+    @property
+    def usable_cpu_count(self) -> int:
+        """The CPUs that tasks may run on. A job's variables count these, and accounting counts all."""
+        return self.cpu_count - self.unused_threads
 
 
 Placement = tuple[NodeAllocation, ...]  # in the order of the cluster's nodes

@@ -47,6 +47,7 @@ from batchyard.sched.model.resources import PLACEMENT_TYPES, ResourceRequest
 from batchyard.sched.model.retry import MAX_GROWTH, MAX_RETRIES, RetryPolicy
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.policy import licenses, partitions, reservation_access, selectors, topology
+from batchyard.sched.policy.partition_defaults import partition_defaults
 from batchyard.sched.policy.sched_classes import idle_nodes, sched_class_of
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.sched_class import SchedClass
@@ -83,6 +84,7 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
         spec = replace(spec, switch_wait=topology.switch_wait(cluster, spec))
 
     spec = _admit_to_partitions(cluster, spec, owner, held, current_partitions)
+    spec = replace(spec, partition_defaults=partition_defaults(cluster, spec))
     return _with_batch_defaults(cluster, spec)
 
 

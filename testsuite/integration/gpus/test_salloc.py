@@ -48,7 +48,7 @@ def test_the_shell_is_on_the_job_s_node_with_its_gpus_and_holds_none_of_them(fir
         shell.expect(r"Granted job allocation (\d+)")
         job = shell.match[1]
         shell.sendline('echo "[$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $SLURM_JOB_GPUS $SLURM_STEP_ID]"')
-        shell.expect_exact("[node2 1 1 4294967290]")
+        shell.expect_exact("[node2 1 1 -6]")
         shell.sendline("""srun sh -c 'echo "[step $SLURM_STEP_ID $CUDA_VISIBLE_DEVICES]"'""")
         shell.expect_exact("[step 0 1]")
         shell.sendline("exit 3")
