@@ -19,6 +19,7 @@ from batchyard.sched.model.tres import TresCounts, sum_tres
 # The states that sinfo shows, with their compact forms, in the order in which it sorts them.
 NODE_STATE_CODES = {
     "unknown": "unk",
+    "blocked": "block",
     "down": "down",
     "idle": "idle",
     "allocated": "alloc",
@@ -80,6 +81,8 @@ def sinfo_state(node: NodeInfo) -> str:
         return "maint"
     if "RESERVED" in node.state and base == "IDLE" and not is_busy(node):
         return "reserved"
+    if "BLOCKED" in node.state and base == "IDLE" and not is_busy(node):
+        return "blocked"
     if "COMPLETING" in node.state and base != "DOWN":
         return "completing"
     return base.lower()

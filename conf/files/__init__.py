@@ -19,7 +19,8 @@ no effect here. Reading goes on after an error, so that one run reports every pr
     nodes           NodeName, NodeType and DownNodes lines
     gres            gres.conf, and a node's devices
     partitions      PartitionName and NodeSet lines, and `scontrol update partition`
-    topology        topology.conf
+    topology        topology.conf, and the checks of any topology
+    topology_yaml   topology.yaml
     cgroup          cgroup.conf
     oci             oci.conf
     other_files     the files that Slurm reads and that have no effect here

@@ -30,6 +30,7 @@ from batchyard.conf.files.support import SupportLevel, harmless, loss
 from batchyard.conf.files.value_types import is_off
 from batchyard.conf.records import CgroupConf, Config, NodeConf, NodeType, PartitionConf, Settings
 from batchyard.conf.values import hostlist
+from batchyard.conf.values.topology import check_node_units
 
 _FRONT_END = KeyTable(
     "slurm.conf", "FrontendName", *retired_keys("FrontendName", loss("batch scripts run on the job's first node"))
@@ -121,9 +122,22 @@ def load_dynamic_node(config: Config, name: str, detected_line: str, stated_line
     kept = [pair for pair in detected if NODE[pair.key].name not in overridden]
     pairs = [KeyValuePair("NodeName", name), *kept, *stated]
     node = define_nodes(pairs, config.settings.node_port, gres_conf)[0]
+    check_node_units(config.topologies, node.topology or "")
     if detects_gres and node.gres and node.autodetect == "off":
         return replace(node, autodetect="full")
     return node
+
+
+def load_cloud_topology(config: Config, stated_line: str) -> str:
+    """The Topology= that a cloud node states for itself, which is all that it may state. Raises ValueError."""
+    report = ConfReport()
+    values = NODE.read_pairs(_parse_pairs(stated_line, report), report)
+    report.raise_on_error_or_loss()
+    if list(values) != ["Topology"]:
+        raise ValueError("without -Z, only a cloud node's Topology can be set")
+    text: str = values.value("Topology")
+    check_node_units(config.topologies, text)
+    return text
 
 
 def _parse_pairs(text: str, report: ConfReport) -> list[KeyValuePair]:
@@ -150,6 +164,8 @@ def _build_config(path: str, report: ConfReport) -> Config:
     if not lines[PARTITION]:
         report.warn(FilePosition(path), "there is no PartitionName line, so no job can run")
 
+    settings = build_settings(values, os.path.abspath(directory), [action.name for action in power_actions])
+    topologies = topology.read_topologies(reader, nodes, settings.topology_plugin, report)
     resolver = NodeSetResolver(nodes, [node_type.name for node_type in node_types], lines[NODE_SET], report)
     if max_node_count == len(nodes):  # otherwise an unknown name may be that of a dynamic node
         with report.catching(values.position("SuspendExcNodes", FilePosition(path))):
@@ -157,16 +173,13 @@ def _build_config(path: str, report: ConfReport) -> Config:
                 resolver.resolve(names)
 
     cgroup_values = CGROUP.read_settings(reader.read_if_present("cgroup.conf"), report)
-    settings = build_settings(values, os.path.abspath(directory), [action.name for action in power_actions])
     config = Config(
         path=os.path.realpath(path),
         settings=settings,
         nodes=tuple(nodes.values()),
         partitions=build_partitions(lines[PARTITION], resolver, values, report),
         cgroup=CgroupConf(**CGROUP.record_fields(cgroup_values)),
-        topology=topology.build_topology(
-            reader.read_if_present("topology.conf"), nodes, settings.topology_plugin, report
-        ),
+        topologies=topologies,
         shown=format_settings(values),
         cgroup_shown=tuple(CGROUP.format(cgroup_values)),
         gres_types=values.value("GresTypes", ()),
@@ -177,7 +190,7 @@ def _build_config(path: str, report: ConfReport) -> Config:
         oci=read_oci_conf(reader, report),
     )
     check_metrics(settings, values, report)
-    topology.check_tree(config, report)
+    topology.check_topologies(config, report)
     _classify_combinations(config, values, report)
     classify_other_files(directory, settings, report)
     return config

@@ -45,6 +45,7 @@ from batchyard.conf.files.value_types import (
 from batchyard.conf.records import GresCounter, Hardware, LaunchTemplate, NodeConf, NodeType, node_name_prefix
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.labels import parse_labels
+from batchyard.conf.values.topology import parse_node_units
 
 MAX_NODES = 65536
 
@@ -61,6 +62,11 @@ def _parse_node_names(text: str) -> tuple[str, ...]:
 def _parse_ports(text: str) -> tuple[int, ...]:
     as_host_list = text if "[" in text else f"[{text}]"
     return tuple(parse_integer(port, high=MAX_PORT) for port in hostlist.expand(as_host_list))
+
+
+def _parse_topology(text: str) -> str:
+    parse_node_units(text)  # whether these units exist is checked once the topologies are read
+    return text
 
 
 _COUNT = number(1, MAX_16)
@@ -98,7 +104,7 @@ NODE = KeyTable(
     Key("SuspendTime", timeout(), field="suspend_time"),
     Key("ThreadsPerCore", _COUNT, "1", "threads_per_core"),
     Key("TmpDisk", MEBIBYTES, "0", "tmp_disk"),
-    Key("Topology", support=loss("only topology.conf says where a node is")),
+    Key("Topology", ValueType(_parse_topology), field="topology"),
     Key("Weight", number_or_max(), "1", "weight"),
 )
 
@@ -191,6 +197,7 @@ class NodeBuilder:
             "reason": values.value("Reason", ""),
             "labels": values.value("Labels", ()),
             "suspend_time": values.value("SuspendTime"),
+            "topology": values.value("Topology"),
         }
         for name, hostname, address, port in zip(names, hostnames, addresses, ports, strict=True):
             hardware = self._hardware_cache.with_gres(name, base_hardware, declared_gres, position)

@@ -50,7 +50,7 @@ FILES = {
     "resources.yaml": loss("its resources are not counted, and --resources is refused"),
     "scrun.lua": harmless("there is no scrun"),
     **same_support("slurm.jwks slurm.key", harmless("daemons share batchyard.key instead")),
-    "topology.yaml": loss("jobs are placed without its topologies; topology.conf can describe one tree"),
+    "topology.yaml": WORKS,
 }
 
 SLURMDBD_LOSSES = {

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from batchyard.conf.files.key_table import Key, parameter_list
-from batchyard.conf.files.parameters import ONLY_A_TREE, PREEMPT, SCHEDULER
+from batchyard.conf.files.parameters import PREEMPT, SCHEDULER
 from batchyard.conf.files.support import harmless, loss, same_support
 from batchyard.conf.files.value_types import (
     MAX_16,
@@ -188,8 +188,8 @@ POLICY_KEYS = [
         "topology/flat",
         "topology_plugin",
         values=same_support(
-            "topology/block topology/ring topology/torus3d topology/3d_torus",
-            loss(f"{ONLY_A_TREE}, so a job may get any nodes"),
+            "topology/ring topology/torus3d topology/3d_torus",
+            loss("only trees and blocks steer placement, so a job may get any nodes"),
         ),
     ),
 ]

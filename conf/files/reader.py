@@ -93,13 +93,19 @@ class ConfReader:
         return [os.path.join(self.directory, match) for match in matches]
 
 
-def read_plain_lines(path: str) -> list[tuple[FilePosition, str]]:
-    """The lines of a file with another syntax than `Key=Value`, without comments. Raises ValueError."""
+def read_text(path: str, report: ConfReport) -> str:
+    """The text of a file with another syntax than `Key=Value`. Raises ValueError."""
     try:
-        text = _decode(_read_regular_file(path), FilePosition(path), ConfReport())
+        data = _read_regular_file(path)
     except OSError as error:
         raise ValueError(error.strerror) from None
-    lines = text.splitlines()
+    report.count_input(FilePosition(path), _BYTES_LIMIT, len(data))
+    return _decode(data, FilePosition(path), report)
+
+
+def read_plain_lines(path: str) -> list[tuple[FilePosition, str]]:
+    """The lines of such a file, without comments. Raises ValueError."""
+    lines = read_text(path, ConfReport()).splitlines()
     if len(lines) > _LINES_LIMIT.maximum:
         raise ValueError(f"it has more than {_LINES_LIMIT.maximum:,} lines")
     kept = []

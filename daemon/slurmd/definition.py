@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.conf.files.load import load_dynamic_node
+from batchyard.conf.files.load import load_cloud_topology, load_dynamic_node
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, NodeConf
 from batchyard.conf.values.times import parse_seconds
@@ -23,23 +23,30 @@ class NodeOptions(NamedTuple):
     instance_type: str = ""
     extra: str = ""
     time_left: float | None = None  # seconds from slurmd's start until its machine is taken away
+    topology: str | None = None  # of a cloud node: --conf without -Z
 
 
 def parse_node_options(flags: argparse.Namespace, config: Config) -> NodeOptions:
     name = flags.name or short_hostname()
+    configured = next((node for node in config.nodes if node.name == name), None)
     definition = None
-    if flags.dynamic and all(node.name != name for node in config.nodes):
-        try:
+    topology = None
+    try:
+        if flags.dynamic and not configured:
             definition = load_dynamic_node(config, name, hardware.node_line(), flags.node_conf or "")
-        except ValueError as error:
-            raise FatalError(f"--conf: {error}") from None
-    elif flags.node_conf:
-        log.warning("--conf has no effect without -Z, or on a node that slurm.conf defines")
+        elif flags.node_conf and (not configured or configured.state == "CLOUD"):
+            topology = load_cloud_topology(config, flags.node_conf)
+        elif flags.node_conf:
+            log.warning("--conf has no effect on a node that slurm.conf defines, unless that is a cloud node")
+    except ValueError as error:
+        raise FatalError(f"--conf: {error}") from None
     try:
         time_left = None if flags.time_left in (None, "UNLIMITED") else parse_seconds(flags.time_left)
     except ValueError as error:
         raise FatalError(f"--time-left: {error}") from None
-    return NodeOptions(definition, flags.rebooted, flags.instance_id, flags.instance_type, flags.extra, time_left)
+    return NodeOptions(
+        definition, flags.rebooted, flags.instance_id, flags.instance_type, flags.extra, time_left, topology
+    )
 
 
 def own_node(config: Config, name: str | None, options: NodeOptions) -> NodeConf:

@@ -96,7 +96,12 @@ def main() -> int:
     parser.add_argument("-G", dest="gres", action="store_true", help="print the node's generic resources, and exit")
     parser.add_argument("-c", action="store_true", help="no effect: no lock outlives its daemon")
     parser.add_argument("-Z", dest="dynamic", action="store_true", help="join as a dynamic node, as -C describes it")
-    parser.add_argument("--conf", dest="node_conf", metavar="PAIRS", help="with -Z: more keys of its NodeName line")
+    parser.add_argument(
+        "--conf",
+        dest="node_conf",
+        metavar="PAIRS",
+        help="with -Z: more keys of its NodeName line; else its Topology",
+    )
     parser.add_argument("-b", dest="rebooted", action="store_true", help="report a boot, and replace the node's daemon")
     parser.add_argument("-F", dest="future", nargs="?", const="", metavar="FEATURE", help="be a matching FUTURE node")
     parser.add_argument("--extra", default="", metavar="TEXT", help="the node's Extra")

@@ -10,7 +10,6 @@ import os
 import psutil
 from msgspec.structs import replace
 
-from batchyard.conf.files.topology import switches_above
 from batchyard.conf.location import installed_command
 from batchyard.conf.records import Config, Device, NodeConf
 from batchyard.daemon.common.process import FatalError, log
@@ -50,7 +49,6 @@ def make_context(config: Config, name: str, devices: tuple[Device, ...]) -> Node
         commands_directory=_make_commands_directory(spool),
         cgroup=config.cgroup,
         memory=node.hardware.memory,
-        switches=switches_above(config, name),
         virtual_nodes=_virtual_nodes(config, node),
         oci=config.oci,
     )

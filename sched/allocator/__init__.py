@@ -12,6 +12,7 @@ In reading order:
     affinity        Chooses GPUs and CPUs that are near each other.
     cpu_caps        A partition's MaxCPUsPerNode and MaxCPUsPerSocket.
     switches        topology/tree: chooses the switches, and calls `fit` beneath them.
+    blocks          topology/block: chooses the blocks and segments, and calls `fit` within them.
     distribution    Deals out counts among nodes, and a step's task ranks.
     failure         Why a request does not fit, as a record and in words.
 """

@@ -141,9 +141,9 @@ class SwitchSearch:
                 leaves_needed = weights_needed = 1
                 if len(leaves) > 1:
                     largest_first = sorted([leaf & nodes for leaf in leaves], key=int.bit_count, reverse=True)
-                    leaves_needed = _bitmaps_needed(largest_first, min_nodes)
+                    leaves_needed = bitmaps_needed(largest_first, min_nodes)
                 if len(weights) > 1:
-                    weights_needed = _bitmaps_needed([each & offered for each in weights], min_nodes)
+                    weights_needed = bitmaps_needed([each & offered for each in weights], min_nodes)
                 if leaves_needed <= self._max_leaves:
                     candidates.append(
                         _SwitchCandidate(leaves_needed, weights_needed, offered.bit_count(), len(candidates), leaves)
@@ -235,7 +235,7 @@ def _add_supplies(first: _Supply, second: _Supply) -> _Supply:
     return tuple(map(add, first, second))
 
 
-def _bitmaps_needed(bitmaps: list[int], node_count: int) -> int:
+def bitmaps_needed(bitmaps: list[int], node_count: int) -> int:
     """How many of the bitmaps, in their order, it takes to have so many nodes; all plus one if they have too few."""
     total = 0
     for count, bits in enumerate(bitmaps, start=1):

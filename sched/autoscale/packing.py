@@ -351,7 +351,8 @@ class BinPacker:
     def _nodes_are_interchangeable(self, item: _PackingItem) -> bool:
         """Whether it is all the same to the item's jobs which nodes of a bin they get."""
         sched_class = item.sched_class
-        return not (self._node_table.tree or sched_class.required or sched_class.resolved.request.contiguous)
+        is_steered = sched_class.topology.steers_placement
+        return not (is_steered or sched_class.required or sched_class.resolved.request.contiguous)
 
     def _place(self, item: _PackingItem, option: PlacementOption, new_nodes: NodeBitmap) -> Placement | None:
         """Place one job on the bins and, where those do not suffice, on `new_nodes`."""

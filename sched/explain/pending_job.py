@@ -28,7 +28,12 @@ from batchyard.sched.state.dependencies import DependencyStatus
 from batchyard.sched.state.slicing import Work
 
 _MAX_PARTITIONS = 3  # of one job, that are explained
-_REASONS_THAT_PASS = (PendingReason.RESOURCES, PendingReason.PRIORITY, PendingReason.ARRAY_TASK_LIMIT)
+_REASONS_THAT_PASS = (
+    PendingReason.RESOURCES,
+    PendingReason.NO_SUITABLE_BLOCK,
+    PendingReason.PRIORITY,
+    PendingReason.ARRAY_TASK_LIMIT,
+)
 _UNKNOWN_START = Line(START, "unknown")
 
 

@@ -15,6 +15,7 @@ LineSource = Line | Callable[[ExplanationContext], Iterator[Line]]  # a fixed li
 _WHEN_RELEASED = Line(START, "when it is released")
 _WHEN_POWERED_DOWN = Line(START, "when nodes have been powered down")
 _WHEN_IN_SERVICE = Line(START, "when these are back in service")
+_WAITS_FOR_ROOM = (PendingReason.RESOURCES, PendingReason.NO_SUITABLE_BLOCK, PendingReason.PRIORITY)
 
 # The limits of associations and QOSs have no rows, since their reasons are composed. `limits.violated_limit` has all.
 REASONS: dict[PendingReason, tuple[LineSource, ...]] = {
@@ -83,6 +84,7 @@ REASONS: dict[PendingReason, tuple[LineSource, ...]] = {
     # The job competes for what is free.
     PendingReason.LICENSES: (shortage.scarce_licenses, estimated_start),
     PendingReason.RESOURCES: (shortage.resources,),
+    PendingReason.NO_SUITABLE_BLOCK: (shortage.busy_nodes, estimated_start),
     PendingReason.PRIORITY: (shortage.busy_nodes, estimated_start),
     # The job has its nodes.
     PendingReason.PROLOG: (Line(BECAUSE, "it has its nodes, but their prologs have not ended"),),
@@ -101,7 +103,7 @@ def lines_for(context: ExplanationContext) -> Work[list[Line]]:
     # The sources cannot yield to other work. So the costly things that they may read are cached here, in slices.
     if context.is_queued or estimated_start in sources or not reason:
         yield from context.jobs_ahead()
-    if reason in (PendingReason.RESOURCES, PendingReason.PRIORITY) and context.is_queued:
+    if reason in _WAITS_FOR_ROOM and context.is_queued:
         _ = context.start_estimate
         yield
 

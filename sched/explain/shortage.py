@@ -76,7 +76,9 @@ def busy_nodes(context: ExplanationContext) -> Iterator[Line]:
         return
 
     counts, suitable = filter_nodes(context)
-    nodes = _split_by_fit(context, suitable)
+    if blocked := suitable & context.window.blocked_nodes():
+        counts["blocked by --exclusive=topo"] = blocked.bit_count()
+    nodes = _split_by_fit(context, suitable & ~blocked)
     for condition, busy in nodes.busy.items():
         counts[condition] += len(busy)
     if fit_failure := _try_to_fit(context, nodes):
@@ -86,6 +88,8 @@ def busy_nodes(context: ExplanationContext) -> Iterator[Line]:
         counts["with room"] = len(nodes.fitting)
         if context.reason == PendingReason.PRIORITY:
             yield Line(BECAUSE, "there is room for it, but that is kept for jobs that come before it")
+        elif context.reason == PendingReason.NO_SUITABLE_BLOCK:
+            yield Line(BECAUSE, "enough nodes have room, but they are spread over more blocks than it may span")
         else:
             yield Line(BECAUSE, "the nodes with room do not lie together as it asks, or have only just come free")
     yield from first_few(_other_nominations(context))
@@ -183,6 +187,8 @@ def _implied_request(context: ExplanationContext, scarce: Shortage) -> Iterator[
     with_defaults = context.sched_class.resolved.request
     if with_defaults.exclusive == "USER":
         yield Line(BECAUSE, "it shares its nodes with no other user")
+    elif context.sched_class.exclusive_topo:
+        yield Line(BECAUSE, "it shares its blocks or leaf switches with no other job")
     elif with_defaults.exclusive:
         yield Line(BECAUSE, "it shares its nodes with no other job")
     elif scarce.what == failure.MEMORY and with_defaults.mem_per_node == 0:

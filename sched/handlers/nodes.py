@@ -14,6 +14,7 @@ from batchyard.conf.files.value_types import split_list
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.integers import integer_parameter
 from batchyard.conf.values.labels import parse_labels
+from batchyard.conf.values.topology import check_node_units, expand_hostlist_functions
 from batchyard.sched.autoscale import launcher
 from batchyard.sched.lifecycle import node_failures, node_power, reconfigure
 from batchyard.sched.lifecycle.node_transitions import NodeTransition, transition, update_status
@@ -30,6 +31,7 @@ from batchyard.sched.model.events import LogEvent, RpcReceived, SaveNode
 from batchyard.sched.model.node import NodeStatus, PowerRequest, PowerState
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import BAD_NODE, Done, Refused
+from batchyard.sched.model.topology import BAD_TOPOLOGY
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node import Node
 
@@ -54,8 +56,9 @@ _POWER_REQUESTS = {
 _STATES = (*_STATE_TRANSITIONS, "FUTURE", "NORESP", *_POWER_REQUESTS)
 
 # UpdateNodes and NodeStatus have these fields under the same names.
-_COMMON_FIELDS = ("comment", "extra", "features", "weight")
+_COMMON_FIELDS = ("comment", "extra", "features", "topology", "weight")
 _PER_NODE_FIELDS = ("address", "hostname", "instance_id", "instance_type")
+_FIELDS_OF_NODE_TABLE = frozenset({"labels", "topology", "weight"})  # a change of these makes a new table
 
 
 def named_nodes(cluster: ClusterState, names: tuple[str, ...]) -> list[Node]:
@@ -63,7 +66,7 @@ def named_nodes(cluster: ClusterState, names: tuple[str, ...]) -> list[Node]:
     node_table = cluster.node_table
     node_sets = {node_set.name for node_set in cluster.config.node_sets}
     nodes = []
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(expand_hostlist_functions(node_table.topology_confs, names)):
         if name not in node_table.nodes and name not in node_sets and name.upper() != "ALL":
             raise Refused(BAD_NODE, f"there is no node {name}")
         nodes += node_table.nodes_of(node_table.resolve_names([name]))
@@ -92,7 +95,7 @@ def update_nodes(cluster: ClusterState, event: RpcReceived, rpc: UpdateNodes) ->
             update_status(cluster, node, rpc.reason, event.caller.uid, **fields)
         _finish_state_change(cluster, node, state)
 
-    if "weight" in common_fields or "labels" in common_fields or any(feature_fields):
+    if common_fields.keys() & _FIELDS_OF_NODE_TABLE or any(feature_fields):
         reconfigure.rebuild_node_table(cluster)
     cluster.power_save_stale = True
     return Done()
@@ -147,6 +150,10 @@ def _common_fields(cluster: ClusterState, rpc: UpdateNodes) -> dict[str, Any]:
             fields["labels"] = parse_labels(rpc.labels)
         except ValueError as error:
             raise Refused("Invalid argument", str(error)) from None
+    try:
+        check_node_units(cluster.node_table.topology_confs, rpc.topology or "")
+    except ValueError as error:
+        raise Refused(BAD_TOPOLOGY, str(error)) from None
     return fields
 
 

@@ -4,11 +4,13 @@ from msgspec.structs import replace
 
 from batchyard.conf.files.partitions import update_partition
 from batchyard.conf.records import PartitionConf
+from batchyard.conf.values.topology import find_topology
 from batchyard.sched.handlers.nodes import named_nodes
 from batchyard.sched.lifecycle import reconfigure
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.replies import BAD_PARTITION, Done, Refused
+from batchyard.sched.model.topology import BAD_TOPOLOGY
 from batchyard.sched.state.cluster import ClusterState
 
 
@@ -21,6 +23,10 @@ def create_or_update_partition(cluster: ClusterState, event: RpcReceived, rpc: U
     if not rpc.create and not exists:
         raise Refused(BAD_PARTITION, f"partition {rpc.name}")
     partition = _updated_partition(cluster, rpc)
+    try:
+        find_topology(node_table.topology_confs, partition.topology)
+    except ValueError as error:
+        raise Refused(BAD_TOPOLOGY, str(error)) from None
     with reconfigure.updating_deadlines(cluster):
         if partition.default:
             for other in list(node_table.partitions.values()):

@@ -53,6 +53,8 @@ def on_registration(cluster: ClusterState, node: Node, facts: NodeFacts) -> None
     """A registration powers a node on, unless it is from a slurmd that has outlived the node's powering down."""
     is_new_slurmd = facts.start_time != (node.facts.start_time or node.status.last_slurmd_start)
     fields = _machine_fields(node, facts)
+    if facts.topology is not None and node.defined.state == "CLOUD":
+        fields["topology"] = facts.topology
     if node.power is PowerState.STARTING or (node.power is PowerState.OFF and is_new_slurmd):
         fields["incarnation"] = facts.incarnation  # so that this boot is not taken for an unexpected reboot
         fields["power_request"] = request_after_power_up(node)

@@ -162,6 +162,11 @@ def _store_status(cluster: ClusterState, node: Node, status: NodeStatus, reason:
             cluster.allocations[job_id].retry_pending_steps = True
             cluster.recheck(job_id)
 
+    if status.power is PowerState.OFF and node.power is not PowerState.OFF and node.defined.state == "CLOUD":
+        status = replace(status, topology=None)  # its next machine may be anywhere
+    if status.topology != node.status.topology:
+        cluster.node_table_stale = True
+
     if status != node.status:
         cluster.node_table.set_status(node, status)
         cluster.effects.append(SaveNode(node.name, status))
@@ -206,6 +211,7 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
         base = "UNKNOWN"
     should_respond = node.power is PowerState.ON and not node.future and (has_registered or node.missed_heartbeats > 0)
     flags = {
+        "BLOCKED": not node.job_uids and any(nodes & node.bit for nodes in cluster.node_table.blocked_by_job.values()),
         "CLOUD": node.conf.state == "CLOUD",
         "COMPLETING": bool(node.orphan_steps) or any(is_completing),
         "DRAIN": status.drain or status.power_request is PowerRequest.ASAP,

@@ -15,6 +15,7 @@ from batchyard.conf.files.nodes import MAX_NODES
 from batchyard.conf.files.power import EXCLUSION_KEYS
 from batchyard.conf.files.value_types import NULL
 from batchyard.conf.records import Config, NodeConf
+from batchyard.conf.values.topology import check_node_units
 from batchyard.sched.lifecycle import job_transitions, step_transitions
 from batchyard.sched.model.events import LogEvent, SaveNode
 from batchyard.sched.model.node import NodeStatus
@@ -87,6 +88,10 @@ def new_nodes_reject_reason(cluster: ClusterState, definitions: list[NodeConf]) 
     for definition in definitions:
         if definition.name in taken:
             return f"{definition.name} is already the name of a node or node set"
+    try:
+        check_node_units(cluster.node_table.topology_confs, definitions[0].topology or "")  # they are of one line
+    except ValueError as error:
+        return str(error)
     max_nodes = min(cluster.settings.max_node_count, MAX_NODES)
     if len(cluster.node_table.nodes) + len(cluster.new_nodes) + len(definitions) > max_nodes:
         return f"the cluster may have {max_nodes} nodes: raise MaxNodeCount"
@@ -95,7 +100,7 @@ def new_nodes_reject_reason(cluster: ClusterState, definitions: list[NodeConf]) 
 
 def add_dynamic_node(cluster: ClusterState, definition: NodeConf) -> None:
     """The node table has the node after its next rebuild."""
-    status = NodeStatus(definition=definition)
+    status = NodeStatus(definition=definition, creation_time=cluster.now)
     cluster.new_nodes[definition.name] = status
     cluster.effects.append(SaveNode(definition.name, status))
     cluster.effects.append(LogEvent(f"node {definition.name} is created"))

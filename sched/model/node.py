@@ -94,6 +94,7 @@ class NodeFacts(Record, frozen=True):
     instance_id: str = ""
     instance_type: str = ""
     extra: str = ""
+    topology: str | None = None  # of a cloud node, from `slurmd --conf`
     time_left: float | None = None  # seconds until the machine is taken away
     definition: NodeConf | None = None  # under `slurmd -Z`
     device_ids: tuple[DeviceId, ...] = ()  # by position
@@ -119,6 +120,7 @@ class NodeStatus(Record, frozen=True):
     features: tuple[str, ...] | None = None
     weight: int | None = None
     labels: Labels | None = None
+    topology: str | None = None  # a cloud node's `slurmd --conf` sets it too
 
     # What the node has reported.
     devices: tuple[Device, ...] = ()
@@ -128,6 +130,7 @@ class NodeStatus(Record, frozen=True):
 
     # Nodes that come and go.
     definition: NodeConf | None = None  # of a dynamic node, or of an autoscaled node as it was launched
+    creation_time: float = 0  # of a dynamic node
     launch_template: LaunchTemplate | None = field(default=None, name="recipe")  # with which it was launched
     power: PowerState | None = None  # None stands for ON, or for OFF if the node has State=CLOUD
     power_time: float = 0  # when `power` last changed

@@ -62,6 +62,7 @@ class PendingReason(StrEnum):
     # The job competes for what is free.
     LICENSES = "Licenses"
     RESOURCES = "Resources"
+    NO_SUITABLE_BLOCK = "No suitable topology unit found"  # enough nodes have room, but not in blocks that it may take
     PRIORITY = "Priority"
 
     # The job has its nodes.

@@ -24,6 +24,7 @@ from msgspec.structs import replace
 from batchyard.conf.records import Config, PartitionConf
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.gres import GPU
+from batchyard.sched.allocator.blocks import BlockSearch
 from batchyard.sched.allocator.failure import FitFailure
 from batchyard.sched.allocator.fit import fit
 from batchyard.sched.allocator.footprint import Footprint
@@ -35,8 +36,10 @@ from batchyard.sched.model.node import is_personal
 from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules, ResolvedRequest
 from batchyard.sched.model.resources import Placement, ResourceRequest
 from batchyard.sched.policy.oversubscribe import jobs_per_cpu
+from batchyard.sched.policy.topology import is_exclusive_topo
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.sched_class import IdleNodesFitResult, PlacementOption, SchedClass
+from batchyard.sched.state.topology import Topology
 
 _MAX_CACHED_CLASSES = 20_000
 _COTENANT_LEVELS = 3  # a job that oversubscribes looks for CPUs with no job, then with one, then two, and then for any
@@ -70,29 +73,34 @@ def _build_sched_class(
         partition = replace(partition, max_nodes=None)
     if MIN_NODES in waived:
         partition = replace(partition, min_nodes=0)
-    oversubscription = jobs_per_cpu(partition, request)
+    exclusive_topo = is_exclusive_topo(partition, request)
+    oversubscription = 0 if exclusive_topo else jobs_per_cpu(partition, request)
     rules = partition_rules(cluster, partition)
     request = _with_defaults(cluster, partition, rules, request)
     if oversubscription:
         rules = replace(rules, max_cotenants=ANY_NUMBER)
     if MAX_MEMORY in waived:
         rules = replace(rules, max_mem_per_node=0)
-    if request.exclusive == "NODE":
+    if request.exclusive == "NODE" or partition.exclusive == "TOPO":
         rules = replace(rules, whole_cpus=True, whole_node=True)
     resolved = _resolve(request, rules, partition)
     required = cluster.node_table.bitmap_of(resolved.required)
+    topology = cluster.node_table.topology_of(partition.name)
     least_loaded = partition.least_loaded or "cr_lln" in cluster.settings.select_parameters
 
     options: list[PlacementOption] = []
     footprints: list[Footprint] = []
     for constraint in (request.prefer, request.constraint) if request.prefer else (request.constraint,):
         constrained = _resolve(replace(request, constraint=constraint), rules, partition)
-        suitable = _suitable_node_classes(cluster, constrained)
+        suitable = _suitable_node_classes(cluster, constrained, topology)
         options += _placement_options(constrained, partition, suitable, least_loaded)
         footprints += [node_fit.footprint for node_fit in suitable.fits]
     options = _on_allowed_nodes(cluster, options, _allowed_nodes(cluster, partition, resolved, waived), request.select)
 
-    sched_class = SchedClass(resolved, partition, options, required)
+    sched_class = SchedClass(resolved, partition, topology, options, required)
+    if exclusive_topo:
+        sched_class.exclusive_topo = True
+        sched_class.nodes = topology.with_leaves_of(sched_class.nodes)
     sched_class.least_loaded = least_loaded
     sched_class.jobs_per_cpu = oversubscription
     sched_class.depends_on_cotenants = bool(request.exclusive == "USER" or oversubscription or rules.has_cpu_caps)
@@ -124,15 +132,15 @@ class _SuitableNodes(NamedTuple):
     fits: list[NodeFit]  # how the request fits an idle node of each of those classes
 
 
-def _suitable_node_classes(cluster: ClusterState, resolved: ResolvedRequest) -> _SuitableNodes:
-    """Under a topology tree, this also tells `resolved` the most that any one of these nodes could take."""
+def _suitable_node_classes(cluster: ClusterState, resolved: ResolvedRequest, topology: Topology) -> _SuitableNodes:
+    """Under a tree or blocks, this also tells `resolved` the most that any one of these nodes could take."""
     suitable = _SuitableNodes({}, [])
     for node_class, nodes in cluster.node_table.node_classes.items():
         node_fit = NodeFit(resolved, NodeResources("", 0, node_class))
         if resolved.tasks_by_node or not node_fit.shortage:
             suitable.by_class[node_class] = nodes
             suitable.fits.append(node_fit)
-    if cluster.node_table.tree and suitable.fits and not resolved.tasks_by_node:
+    if topology.steers_placement and suitable.fits and not resolved.tasks_by_node:
         capacities = [node_fit.capacity() for node_fit in suitable.fits]
         resolved.max_per_node = tuple(max(amounts) for amounts in zip(*capacities, strict=True))
     return suitable
@@ -213,11 +221,13 @@ def choose_placement(
     resources_of: ResourcesOfNodes,
     on_full: Callable[[NodeResources], object] = id,
 ) -> Placement | None:
-    """Place one option's request on these nodes, and under as few switches as it can if there is a topology tree."""
-    tree = cluster.node_table.tree
+    """Place one option's request on these nodes, as the topology of its partition demands."""
+    topology = sched_class.topology
     wants_least_loaded_node = resolved.max_nodes == 1 and sched_class.least_loaded
-    if tree and not wants_least_loaded_node:
-        return SwitchSearch(tree, resolved, nodes, sched_class.required, resources_of, on_full).run()
+    if topology.tree and not wants_least_loaded_node:
+        return SwitchSearch(topology.tree, resolved, nodes, sched_class.required, resources_of, on_full).run()
+    if topology.blocks and not wants_least_loaded_node:
+        return BlockSearch(topology.blocks, resolved, nodes, sched_class.required, resources_of, on_full).run()
     outcome = fit(resolved, resources_of(nodes), on_full)
     return None if isinstance(outcome, FitFailure) else outcome
 

@@ -5,7 +5,8 @@ That is what stays free throughout the window, beside:
 - the advance reservations that the job may not use;
 - the backfill reservations that the window is given, which are those of the jobs ahead in the queue;
 - the nominations of other preemptors, which keep for each what its victims give up (preempt.py);
-- the CPUs of suspended victims.
+- the CPUs of suspended victims;
+- the leaf switches or base blocks of the jobs with --exclusive=topo.
 
 Method: the use of a node grows only where a backfill reservation starts. So it is enough to look at the window's start
 and at each such moment within it, and to intersect what is free at those. The allocator then fits the request into the
@@ -160,6 +161,8 @@ class AvailabilityWindow:
             nodes &= node_table.with_at_least(sched_class.min_cpus, sched_class.min_gpus)
         if self.backfill_reservations:
             nodes &= ~self.exhausted_nodes()
+        if node_table.blocked_by_job or self.backfill_reservations or sched_class.exclusive_topo:
+            nodes &= ~self.blocked_nodes()
         if node_table.has_node_filters:
             nodes = node_table.apply_node_filters(
                 nodes & sched_class.nodes, sched_class.resolved.request.constraint, self.end
@@ -242,6 +245,26 @@ class AvailabilityWindow:
     def contested_nodes(self) -> NodeBitmap:
         """The nodes of which a backfill reservation or an advance reservation takes something."""
         return ~self.access.nodes | union(each.nodes for each in self.backfill_reservations)
+
+    def blocked_nodes(self) -> NodeBitmap:
+        """The nodes that --exclusive=topo keeps the job off: another job's, or its own."""
+        cluster = self._cluster
+        blocked = union(each.blocked for each in self.backfill_reservations)
+        for job_id, nodes in cluster.node_table.blocked_by_job.items():
+            if self._holds_nodes_at_start(job_id):
+                blocked |= nodes
+        if not self.sched_class.exclusive_topo:
+            return blocked
+        in_use = blocked | union(each.nodes for each in self.backfill_reservations)
+        for job_id, allocation in cluster.allocations.items():
+            if self._holds_nodes_at_start(job_id):
+                in_use |= allocation.nodes
+        return self.sched_class.topology.with_leaves_of(in_use)
+
+    def _holds_nodes_at_start(self, job_id: int) -> bool:
+        if self._assumed.get(job_id) is Assume.ENDED:
+            return False
+        return self.start <= self._cluster.now or self._cluster.timeline.end_of[job_id] > self.start
 
     def exhausted_nodes(self) -> NodeBitmap:
         """The nodes on which one backfill reservation alone leaves the job too few CPUs or GPUs."""

@@ -79,7 +79,12 @@ def new_reservation(
     if selection.licenses:
         by_node[LICENSES] = Resources(counters={item.name: item.count for item in selection.licenses})
     changes = cluster.timeline.changes
-    return BackfillReservation(job.id, entry.sort_key, entry.job_class, start, end, nodes, by_node, changes)
+    reservation = BackfillReservation(job.id, entry.sort_key, entry.job_class, start, end, nodes, by_node, changes)
+    sched_class = entry.job_class.sched_class
+    if sched_class.exclusive_topo:
+        reservation.blocked = sched_class.topology.with_leaves_of(nodes)
+        reservation.blocked_names = frozenset(node.name for node in cluster.node_table.nodes_of(reservation.blocked))
+    return reservation
 
 
 class _CapacityTotal:
@@ -133,13 +138,19 @@ def _releases(
     free_counts = _FreeCounts(cluster, sched_class)
     yield _Release(first, free_counts.nodes_with_enough)
 
-    reservation_ends = [_Release(each.end, each.nodes) for each in (*ahead, *timeline.nominations.values())]
+    reservations = (*ahead, *timeline.nominations.values())
+    reservation_ends = [_Release(each.end, each.nodes | each.blocked) for each in reservations]
     reservation_ends += [_Release(time, ALL_BITS) for time in reservation_access.access_change_times(cluster, job)]
     if not cluster.settings.backfill:  # a job that starts stops holding nodes
         reservation_ends += [_Release(each.start, each.job_class.node_set.nodes) for each in ahead]
     reservation_ends.sort(reverse=True)
     soonest = max(first, cluster.now + SOON)
     needs_licenses = not sched_class.needs_no_licenses  # any end may free those, and so make every node of use
+
+    def with_dependent_nodes(freed: NodeBitmap) -> NodeBitmap:
+        """Under --exclusive=topo, a node that is freed may be all that kept the job off the others of its leaf."""
+        return sched_class.topology.with_leaves_of(freed) if sched_class.exclusive_topo else freed
+
     after_the_last_job = inf, 0
     for job_end, job_id in chain(timeline.ends, [after_the_last_job]):
         while reservation_ends and reservation_ends[-1].time <= job_end:
@@ -147,12 +158,15 @@ def _releases(
             time = max(ended.time, soonest)
             if time >= until:
                 return
-            nodes = ALL_BITS if needs_licenses else ended.nodes
+            nodes = ALL_BITS if needs_licenses else with_dependent_nodes(ended.nodes)
             yield _Release(time, nodes & free_counts.nodes_with_enough)
         time = max(job_end, soonest)
         if time >= until:
             return
         gained = free_counts.release(cluster.jobs[job_id])
+        if sched_class.exclusive_topo or job_id in cluster.node_table.blocked_by_job:
+            freed = cluster.node_table.blocked_by_job.get(job_id) or cluster.allocations[job_id].nodes
+            gained |= with_dependent_nodes(freed) & free_counts.nodes_with_enough
         if needs_licenses and job_id in cluster.licenses.holders:
             yield _Release(time, free_counts.nodes_with_enough)
         elif gained:

@@ -21,7 +21,7 @@ from batchyard.sched.policy.sched_classes import fits_within
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import NODES_CHANGED, Blocked, JobClass, QueueEntry
-from batchyard.sched.state.timeline import FIRST_IN_QUEUE, LICENSES
+from batchyard.sched.state.timeline import FIRST_IN_QUEUE
 
 STARTS_PER_PASS = 100
 
@@ -74,8 +74,7 @@ def _start(cluster: ClusterState, entry: QueueEntry, selection: Selection, short
     job.reservation = sched_class.advance_reservation
     job_transitions.start(cluster, job, sched_class.partition, selection.placement, shortened_limit)
     if timeline.reservations:
-        names = [*job.nodes, LICENSES] if job.licenses else job.nodes
-        timeline.drop_reservations_behind(sort_key, names, cluster.now, timeline.end_of[job.id])
+        timeline.drop_reservations_behind(sort_key, cluster.names_held_by(job), cluster.now, timeline.end_of[job.id])
     if cluster.settings.resume_program or cluster.settings.suspend_program:
         node_power.prepare_for_job(cluster, job)
     if not job.configuring:

@@ -239,8 +239,14 @@ class ClusterState:
         """Record on the timeline when the job will give back its nodes and licenses."""
         end = self.latest_end(job)
         if end != self.timeline.end_of.get(job.id, 0):
-            held = [*job.nodes, LICENSES] if job.licenses else job.nodes
-            self.timeline.set_end(job.id, end, held)
+            self.timeline.set_end(job.id, end, self.names_held_by(job))
+
+    def names_held_by(self, job: Job) -> list[str]:
+        """As the timeline has them: the job's nodes, those that it blocks with --exclusive=topo, and LICENSES."""
+        names = [*job.nodes, LICENSES] if job.licenses else job.nodes
+        if blocked := self.node_table.blocked_by_job.get(job.id):
+            return [*names, *(node.name for node in self.node_table.nodes_of(blocked))]
+        return names
 
     def latest_end(self, job: Job) -> float:
         """When the job is sure to give its nodes back; 0 if it holds none."""

@@ -139,6 +139,7 @@ def _effective_conf(defined: NodeConf, status: NodeStatus, personal: bool) -> No
         changeable=defined.changeable + status.inactive_features,
         weight=defined.weight if status.weight is None else status.weight,
         labels=defined.labels if status.labels is None else status.labels,
+        topology=defined.topology if status.topology is None else status.topology,
     )
 
 

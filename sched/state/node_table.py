@@ -15,17 +15,17 @@ from math import inf
 
 from batchyard.conf.accelerators import DEVICE_NAMES
 from batchyard.conf.files.partitions import with_nodes
-from batchyard.conf.files.topology import active_switches
 from batchyard.conf.records import ANY_FEATURE, Config, Hardware, PartitionConf
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.integers import integer_parameter
 from batchyard.conf.values.labels import ACCELERATOR, NODE, parse_selector
+from batchyard.conf.values.topology import find_topology, with_nodes_moved
 from batchyard.sched.allocator.node_resources import NodeClass, NodeResources
-from batchyard.sched.allocator.switches import SwitchTree
 from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap, lowest_bits, set_bits, union
 from batchyard.sched.model.node import NodeStatus, PowerState
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.state.node import Node, resolve_nodes
+from batchyard.sched.state.topology import Topology
 
 _MAX_LEVEL = 64
 
@@ -76,9 +76,13 @@ class NodeTable:
         self.autoscaled = union(self.of_type.values())
         self._by_weight = [of_weight[weight] for weight in sorted(of_weight)]
         self._dynamic_nodes = [node for node in self.by_index if node.dynamic]
-        topology = active_switches(config)
-        has_topology = any(switch.nodes for switch in topology)
-        self.tree = SwitchTree(topology, self.bitmap_of, self._by_weight) if has_topology else None
+
+        # The topologies, with each node that has a Topology= of its own in the units that it names.
+        own_units = {node.name: node.conf.topology for node in self.by_index if node.conf.topology is not None}
+        self.topology_confs = with_nodes_moved(config.topologies, own_units)
+        self._topologies = {conf.name: Topology(conf, self.bitmap_of, self._by_weight) for conf in self.topology_confs}
+        self.default_topology = self._topologies[find_topology(self.topology_confs).name]
+        self.tree = self.default_topology.tree
 
         # The names that a request may use.
         self.features = {feature for node_class in self.node_classes for feature in node_class.hardware.features}
@@ -93,6 +97,7 @@ class NodeTable:
         self.with_shared_devices = 0  # with a device of which only a fraction is held
         self.used_outside = 0  # with a GPU that is in use outside the cluster
         self.freed = 0  # with more room than at the last scheduling pass, which clears this
+        self.blocked_by_job: dict[int, NodeBitmap] = {}  # what each job with --exclusive=topo keeps all others off
         self._free_cpus = _FreeCountIndex(len(self.by_index))
         self._free_devices = _FreeCountIndex(len(self.by_index))
         self._by_idle_cpus: dict[int, int] = defaultdict(int)  # empty until the least loaded nodes are first asked for
@@ -123,6 +128,11 @@ class NodeTable:
     def delete_partition(self, name: str) -> None:
         del self.partitions[name]
         del self.partition_nodes[name]
+
+    def topology_of(self, partition_name: str) -> Topology:
+        """A partition that is gone, while its last jobs end, has the default one."""
+        partition = self.partitions.get(partition_name)
+        return self._topologies.get(partition.topology if partition else "", self.default_topology)
 
     def over_time_limit(self, partition_name: str) -> float:
         """OverTimeLimit for the jobs of a partition; inf if they are never killed for their time."""
@@ -277,11 +287,15 @@ class NodeTable:
             self.any_exclusive_user = True
         self.reindex(node)
 
+    def block_leaves(self, job_id: int, partition_name: str, nodes: NodeBitmap) -> None:
+        """Keep other jobs off the leaf switches or base blocks of a job's nodes, until it releases those."""
+        self.blocked_by_job[job_id] = self.topology_of(partition_name).with_leaves_of(nodes)
+
     def release(self, node: Node, job_id: int) -> None:
         node.resources.release(job_id)
         node.job_uids.pop(job_id, None)
         node.exclusive_user_jobs.discard(job_id)
-        self.freed |= node.bit
+        self.freed |= node.bit | self.blocked_by_job.pop(job_id, 0)
         self.reindex(node)
 
     def set_status(self, node: Node, status: NodeStatus) -> None:

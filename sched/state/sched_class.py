@@ -10,6 +10,7 @@ from typing import NamedTuple
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap, union
 from batchyard.sched.model.resolved_request import ResolvedRequest
+from batchyard.sched.state.topology import Topology
 
 _LOG_LENGTH = 64  # a cache that has not looked at the log for more entries than this may have to start afresh
 
@@ -69,13 +70,20 @@ class FullNodeCache:
 
 class SchedClass:
     def __init__(
-        self, resolved: ResolvedRequest, partition: PartitionConf, options: list[PlacementOption], required: NodeBitmap
+        self,
+        resolved: ResolvedRequest,
+        partition: PartitionConf,
+        topology: Topology,
+        options: list[PlacementOption],
+        required: NodeBitmap,
     ) -> None:
         self.resolved = resolved
         self.partition = partition.name
         self.tier = partition.priority_tier
         self.options = options  # the best comes first
         self.nodes = union(option.nodes for option in options)  # that could each take a part of the request
+        self.topology = topology  # that of its partition
+        self.exclusive_topo = False  # it shares no leaf switch or base block; `nodes` then has all the nodes of those
         self.required = required  # the nodes that it must have
         self.advance_reservation = ""  # the name of the one that it would run in
         self.least_loaded = False  # it prefers the nodes with the most idle CPUs

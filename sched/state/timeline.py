@@ -8,7 +8,6 @@ ahead of it in the queue is honoured, its resources are free at its start. Whate
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -35,12 +34,19 @@ class BackfillReservation:
     nodes: NodeBitmap
     by_node: dict[str, Resources]  # by the name of the node, or LICENSES
     changes_when_made: int  # `Timeline.changes`
+    blocked: NodeBitmap = 0  # under --exclusive=topo, all the nodes of its leaf switches or base blocks
+    blocked_names: frozenset[str] = frozenset()  # the same nodes
     nominated: bool = False  # it is a preemptor's nomination, which holds from now on and against every job
     # A cache. For a number of CPUs and of GPUs, the nodes on which this reservation alone leaves fewer.
     exhausted_nodes: dict[tuple[int, int], int] = field(default_factory=dict)
 
-    def uses_any(self, names: Iterable[str]) -> bool:
-        return not self.by_node.keys().isdisjoint(names)
+    @property
+    def names(self) -> list[str]:
+        """All that it uses or blocks."""
+        return [*self.by_node, *self.blocked_names]
+
+    def uses_any(self, names: list[str]) -> bool:
+        return not (self.by_node.keys().isdisjoint(names) and self.blocked_names.isdisjoint(names))
 
 
 @dataclass(slots=True)
@@ -106,7 +112,7 @@ class Timeline:
 
     def drop_reservation(self, job_id: int) -> None:
         if reservation := self.reservations.pop(job_id, None):
-            self.backfill.gained_room |= reservation.nodes
+            self.backfill.gained_room |= reservation.nodes | reservation.blocked
 
     def drop_all_reservations(self) -> None:
         for job_id in list(self.reservations):
@@ -127,5 +133,5 @@ class Timeline:
         if old and old.by_node == nomination.by_node and old.end == nomination.end:
             return 0
         self.drop_reservation(nomination.job)
-        self.drop_reservations_behind(FIRST_IN_QUEUE, list(nomination.by_node), 0, nomination.end)
+        self.drop_reservations_behind(FIRST_IN_QUEUE, nomination.names, 0, nomination.end)
         return old.nodes if old and old.by_node != nomination.by_node else 0

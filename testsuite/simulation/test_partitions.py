@@ -11,7 +11,7 @@ from sampling import sample_size
 from simulation.rig import NODES, ROOT, USERS, Rig, requests
 
 from batchyard.conf.files.partitions import update_partition
-from batchyard.conf.records import Gres, Hardware, NodeConf, PartitionConf, TopologyUnit
+from batchyard.conf.records import Gres, Hardware, NodeConf, PartitionConf, TopologyConf, TopologyUnit
 from batchyard.sched.model import calls
 from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.job import JobKind, JobRef, JobSpec, JobState
@@ -23,7 +23,7 @@ HOUR = 3600
 
 def cluster(*arguments, partitions=None, tree=None, **conf):
     """`partitions` has the keys of each, and the first is the default. `tree` has each switch's nodes or switches."""
-    rig = Rig(*arguments, node_timeout=0, topology_plugin="topology/tree" if tree else "topology/flat", **conf)
+    rig = Rig(*arguments, node_timeout=0, **conf)
     units = {}
     for name, below in (tree or {}).items():
         children = tuple(each for each in below if each in units)
@@ -36,7 +36,8 @@ def cluster(*arguments, partitions=None, tree=None, **conf):
         update_partition(PartitionConf(name, tuple(names), default=not at), keys, names)
         for at, (name, keys) in enumerate((partitions or {"main": {}}).items())
     ]
-    rig.config = replace(rig.config, nodes=nodes, partitions=tuple(made), topology=tuple(units.values()))
+    topology = TopologyConf(kind="tree", units=tuple(units.values()))
+    rig.config = replace(rig.config, nodes=nodes, partitions=tuple(made), topologies=(topology,))
     rig.reconfigure()
     for name in more:
         rig.register(name)

@@ -24,7 +24,7 @@ from batchyard.client.submit.job_options import record_fields
 from batchyard.client.submit.job_spec import build_request
 from batchyard.client.transport.codec import encode
 from batchyard.client.values import parse_job_ref
-from batchyard.conf.records import Gres, PartitionConf, TopologyUnit
+from batchyard.conf.records import Gres, PartitionConf, TopologyConf, TopologyUnit
 from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.sched import core
 from batchyard.sched.explain import reasons
@@ -174,9 +174,18 @@ def removed_from_reservation(rig):
 
 def with_switches(rig):
     units = [TopologyUnit("switch", f"s{n}", (n,), ()) for n in NODES]
-    rig.config = replace(rig.config, topology=(*units, TopologyUnit("switch", "top", tuple(NODES), ("sa", "sb", "sc"))))
-    rig.set_settings(topology_plugin="topology/tree")
+    top = TopologyUnit("switch", "top", tuple(NODES), ("sa", "sb", "sc"))
+    rig.config = replace(rig.config, topologies=(TopologyConf(kind="tree", units=(*units, top)),))
+    rig.reconfigure()
     return rig.job(min_nodes=2, max_nodes=2, switches=1)
+
+
+def with_blocks(rig):
+    units = TopologyUnit("block", "ab", ("a", "b")), TopologyUnit("block", "c", ("c",))
+    rig.config = replace(rig.config, topologies=(TopologyConf(kind="block", units=units, block_sizes=(2,)),))
+    rig.reconfigure()
+    rig.job(nodelist=("a",), exclusive="NODE")
+    return rig.job(min_nodes=2, max_nodes=2)
 
 
 def below_threshold(rig):
@@ -377,6 +386,7 @@ CASES = [
         "NumTasks=4",
     ),
     ("Resources", with_switches, "holds out for that until", "NumNodes=1"),
+    ("No suitable topology unit found", with_blocks, "spread over more blocks than it may span", "NumNodes=1"),
     (
         "Priority",
         lambda rig: last(rig.fill_gpus(), rig.job(CAT, gres_per_node=gpu(4)), rig.job(gres_per_job=gpu(1))),

@@ -135,6 +135,7 @@ NODE_FIELDS: FieldTable[NodeView] = FieldTable(
     time_field("ResumeAfterTime", "", lambda v: v.node.status.resume_time, unset="None"),
     time_field("SlurmdStartTime", "", lambda v: v.node.facts.start_time, unset="None"),
     Field("StampedReason", "", _reason_with_user_and_time),
+    Field("Topology", "", lambda v: v.node.conf.topology),
     Field("StateFlags", "", lambda v: "+".join(v.node.state)),
 )
 

@@ -53,7 +53,7 @@ def test_no_daemon_starts_with_a_loss(daemon):
 
 def test_a_running_cluster_refuses_a_new_loss_and_goes_on():
     conf = Path(os.environ["SLURM_CONF"])
-    conf.with_name("topology.yaml").write_text("- topology: racks\n")
+    conf.with_name("topology.yaml").write_text("- {topology: pods, torus3d: {toruses: []}}\n")
     assert "AcceptLoss=topology.yaml" in atf.run_command_error("scontrol reconfigure", fatal=True, xfail=True)
     assert atf.run_command_output("srun echo still", fatal=True) == "still\n"
 

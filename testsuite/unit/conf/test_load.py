@@ -149,7 +149,7 @@ def test_partitions_and_node_sets(site):
 
 def test_topology(site):
     topology = "SwitchName=top Switches=s[1-2]\nSwitchName=s1 Nodes=zz\nSwitchName=s2 Nodes=a"
-    assert site("NodeName=a", topology=topology).config.topology[0].nodes == ("a", "zz")
+    assert site("NodeName=a\nTopologyPlugin=tree", topology=topology).config.topologies[0].units[0].nodes == ("a", "zz")
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_encodings(site, encoding):
         ('NodeName=a Features="x RealMemory=9"', {}, "also take in RealMemory="),
         ("Include more.conf", {"more": "Include slurm.conf"}, "cycle"),
         ("Include absent.conf", {}, "slurm.conf:5: cannot include"),
-        ("", {"topology": "SwitchName=s Switches=s"}, "cycle"),
+        ("TopologyPlugin=tree", {"topology": "SwitchName=s Switches=s"}, "cycle"),
         (b"\x7fELF\0\0", {}, "not a text file"),
     ],
 )

@@ -71,7 +71,7 @@ def test_site(site):
         "nodes": {name: node_fields(node) for name, node in nodes.items()},
         "gpus": {name: gpu_fields(node) for name, node in nodes.items()},
         "partitions": {partition.name: partition_fields(partition, nodes) for partition in config.partitions},
-        "topology": {unit.name: compress(unit.nodes) for unit in config.topology},
+        "topology": {unit.name: compress(unit.nodes) for unit in config.topologies[0].units},
         "cgroup": {
             "ConstrainCores": config.cgroup.constrain_cores,
             "ConstrainDevices": config.cgroup.constrain_devices,
