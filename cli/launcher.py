@@ -23,7 +23,8 @@ from batchyard.conf.location import find_conf, forkserver_address
 READY = b"?"
 ACCEPTED = b"+"
 FORWARDED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTSTP")
-NEVER_DELEGATED = ("batchyard", "salloc")  # the processes that these start must descend from the user's own
+# These use the terminal, or start processes that must descend from the user's own.
+NEVER_DELEGATED = ("batchyard", "salloc", "sattach")
 
 _READY_TIMEOUT = 2  # seconds; a fork server that is silent for longer has been stopped
 _GC_THRESHOLD = 50_000  # new objects between two collections

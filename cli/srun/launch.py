@@ -17,7 +17,7 @@ from batchyard.client.rpc_client import RpcClient, new_token
 from batchyard.client.submit.job_environment import pack_environment
 from batchyard.client.transport.codec import encode
 from batchyard.client.transport.loop import EventLoop
-from batchyard.client.transport.program import Program, SrunAddress
+from batchyard.client.transport.program import Program, SrunAddress, X11Display
 from batchyard.conf.records import Settings
 from batchyard.conf.values import ranges
 from batchyard.sched.model import environment
@@ -103,15 +103,18 @@ def _prepare(
     console: Console,
 ) -> list[_PreparedComponent]:
     settings = update.settings
-    specs = [_build_spec(component, settings, ends_job) for component in components]
+    specs = [build_spec(component, settings, ends_job) for component in components]
     jobs = [component.job for component in components]
     ntasks = sum(map(step_records.expected_task_count, specs, jobs))
     of_het_job = het_variables(update.het_components, settings.cluster_name)
+    display = _forward_display(components[0].invocation, srun_address, settings)
     prepared: list[_PreparedComponent] = []
     for (invocation, job), spec in zip(components, specs, strict=True):
         if len(components) > 1:  # several supervisors may open one file, and none may truncate what another wrote
             invocation = invocation._replace(fields={"append": True} | invocation.fields)
-        program = step_records.build_program(invocation, ntasks, settings, srun_address)
+        program = build_program(invocation, ntasks, settings, srun_address)
+        if display:
+            program = replace(program, x11=display)
         if job.het_id:
             program = replace(program, job_variables=combined_variables(jobs))
         variables = step_records.build_environment(invocation, spec, job, srun_address, console.verbosity)
@@ -121,7 +124,16 @@ def _prepare(
     return prepared
 
 
-def _build_spec(component: SrunComponent, settings: Settings, ends_job: bool) -> StepSpec:
+def _forward_display(invocation: SrunInvocation, srun_address: SrunAddress, settings: Settings) -> X11Display | None:
+    nodes = invocation.values.get("x11")
+    if not nodes:
+        return None
+    from batchyard.cli.srun.x11 import forward_display  # few steps need it, and it imports subprocess
+
+    return forward_display(nodes, invocation.context.environ, srun_address, settings)
+
+
+def build_spec(component: SrunComponent, settings: Settings, ends_job: bool) -> StepSpec:
     invocation, job = component
     spec = step_records.build_step_spec(invocation, job, ends_job)
     if not invocation.multi_prog:
@@ -132,6 +144,14 @@ def _build_spec(component: SrunComponent, settings: Settings, ends_job: bool) ->
     if ntasks > max_tasks:
         raise Failure(f"the step needs {ntasks} tasks, but MaxTasksPerNode allows job {job.id} only {max_tasks}")
     return replace(spec, request=replace(spec.request, ntasks=ntasks))
+
+
+def build_program(
+    invocation: SrunInvocation, ntasks: int, settings: Settings, srun_address: SrunAddress | None
+) -> Program:
+    program = step_records.build_program(invocation, ntasks, settings, srun_address)
+    kill_on_bad_exit = invocation.values.get("kill-on-bad-exit", settings.kill_on_bad_exit)
+    return replace(program, kill_on_bad_exit=bool(kill_on_bad_exit))
 
 
 def _announce_launch(step: Step, console: Console) -> None:

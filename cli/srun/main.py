@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console, write_lines
-from batchyard.cli.srun import het_groups
+from batchyard.cli.srun import asynchronous, het_groups
 from batchyard.cli.srun.launch import SrunComponent, run_step
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.cli.srun.step_records import SrunInvocation
@@ -23,7 +23,7 @@ from batchyard.client.values import format_job_ref
 from batchyard.conf.values import hostlist, ranges
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.het_environment import as_seen_by_component
-from batchyard.sched.model.job import Exit, Job, JobKind, JobRef, JobSpec, JobState
+from batchyard.sched.model.job import SUCCESS, Exit, Job, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import ALREADY_DONE, JOB_PENDING, JobUpdate, Refused
 from batchyard.sched.model.step_inheritance import inherit_options
 from batchyard.sched.model.validation import without_overridden
@@ -72,6 +72,10 @@ def main(argv: list[str], console: Console) -> int:
     console.verbosity = -1 if "quiet" in values else values.get("verbose", 0)
     for line in command_lines:
         _check_component(from_environment | line.values, line.operands, context, console)
+    if "async" in values:
+        asynchronous.check_options(given, has_job="jobid" in values, component_count=len(command_lines))
+    elif "parsable" in values:
+        raise Failure("--parsable requires --async")
     if "pty" in values and not os.isatty(values["pty"]):
         console.warn("Not using a pseudo-terminal, disregarding --pty option")
         for line in command_lines:
@@ -162,14 +166,20 @@ def _run_in_own_job(invocations: list[SrunInvocation], console: Console) -> Exit
     exit = Exit(1)
     try:
         for component in update.components:
-            cpus = ranges.format_repeats(allocation.cpu_count for allocation in component.placement)
-            summary = f"nodes({len(component.nodes)}):`{hostlist.compress(component.nodes)}', cpu counts: {cpus}"
-            console.info(f"jobid {component.id}: {summary}", verbosity=1)
+            console.info(f"Nodes {hostlist.compress(component.nodes)} are ready for job", verbosity=1)
+        _announce_allocation(update, console)
         components = list(map(SrunComponent, invocations, update.components))
         exit = run_step(components, client, loop, update, console)
     finally:
         job.release(exit)
     return exit
+
+
+def _announce_allocation(update: JobUpdate, console: Console) -> None:
+    for job in update.components:
+        cpus = ranges.format_repeats(allocation.cpu_count for allocation in job.placement)
+        summary = f"nodes({len(job.nodes)}):`{hostlist.compress(job.nodes)}', cpu counts: {cpus}"
+        console.info(f"jobid {job.id}: {summary}", verbosity=1)
 
 
 def _run_in_existing_job(
@@ -180,7 +190,12 @@ def _run_in_existing_job(
         components = _components_in_het_job(update, command_lines, context, console)
     else:
         components = _components_in_single_job(update.job, command_lines, context, console)
-    return run_step(components, RpcClient(retry_seconds=_STEP_RETRY_SECONDS), EventLoop(), update, console)
+    _announce_allocation(update, console)
+    client = RpcClient(retry_seconds=_STEP_RETRY_SECONDS)
+    if "async" in command_lines[0].values:
+        asynchronous.submit_step(components[0], client, update.settings, console)
+        return SUCCESS
+    return run_step(components, client, EventLoop(), update, console)
 
 
 def _components_in_het_job(

@@ -11,58 +11,27 @@ signal that comes during a write is handled at once, inside Python's signal hand
 
 import signal
 import time
-from collections.abc import Collection
 from functools import partial
 
 from batchyard.cli.common.console import Console
 from batchyard.cli.srun.pmi import PmiServer
 from batchyard.cli.srun.step_subscription import StepSubscription
 from batchyard.cli.srun.streams import LocalStreams, window_size
-from batchyard.cli.srun.supervisors import SupervisorConnections
+from batchyard.cli.srun.supervisors import InputForwarder, SupervisorConnections
+from batchyard.cli.srun.task_states import TaskStates, describe_failure, describe_tasks
 from batchyard.client.options import OptionValues
 from batchyard.client.transport import step_io
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Settings
-from batchyard.conf.values.ranges import format_ids
-from batchyard.sched.model.job import SUCCESS, Exit, JobState
-from batchyard.sched.model.step import OUT_OF_MEMORY, Step, step_label, step_number, worst_exit
+from batchyard.sched.model.job import Exit, JobState
+from batchyard.sched.model.step import Step, step_label, step_number, worst_exit
 
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _TERMINATING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SILENCE_TIMEOUT = 2  # seconds to go on listening to a silent node, once the controller says that the step has ended
 _SECOND_INTERRUPT_SECONDS = 1  # a second Ctrl-C within this time aborts the step
+_QUIT_GRACE = 0.2  # seconds for the tasks to handle the Ctrl-C of --quit-on-interrupt
 _SILENT = -2  # a verbosity below that of --quiet, at which even the tasks' failures are not reported
-
-
-class _InputForwarder:
-    """Sends srun's standard input to every node. It reads the next chunk only when all have consumed the last."""
-
-    def __init__(self, streams: LocalStreams, supervisors: SupervisorConnections, node_count: int) -> None:
-        self.is_enabled = False  # until the step runs, and again after the end of the input
-        self._streams = streams
-        self._supervisors = supervisors
-        self._node_count = node_count
-        self._is_reading = False
-        self._unacknowledged: set[int] = set()  # the nodes that still hold the last chunk
-
-    def read_if_ready(self) -> None:
-        if not self.is_enabled or self._is_reading or self._unacknowledged:
-            return
-        if len(self._supervisors.ever_connected) == self._node_count and self._supervisors.channels:
-            self._is_reading = True
-            self._streams.read_once(self._send)
-
-    def acknowledge(self, node: int) -> None:
-        """The node has consumed the last chunk, or has closed its connection."""
-        if self._unacknowledged:
-            self._unacknowledged.discard(node)
-            self.read_if_ready()
-
-    def _send(self, data: bytes) -> None:
-        self.is_enabled = bool(data)
-        self._is_reading = False
-        self._unacknowledged = set(self._supervisors.channels)
-        self._supervisors.broadcast(step_io.TaskInput(data))
 
 
 class RunningStep:
@@ -94,13 +63,12 @@ class RunningStep:
         self._layout = layout
         self._name = f"StepId={step_id}"
         self._node_of_rank = {rank: node for node, ranks in enumerate(layout.ranks) for rank in ranks}
-        self._input = _InputForwarder(streams[0], supervisors, len(layout.nodes))
+        self._input = InputForwarder(streams[0], supervisors, len(layout.nodes))
         self._pmi = PmiServer(step_id, tuple(layout.ranks_by_node.values()), self._send_pmi, self._on_mpi_abort)
 
-        self._running_ranks = set(self._node_of_rank)
-        self._worst_task_exit = SUCCESS
+        self._tasks = TaskStates(self._node_of_rank)
         self._is_terminating = False  # srun has told the supervisors to end the tasks
-        self._is_aborted = False  # the controller is stopping the step, and the user has been told
+        self._is_aborted = False  # the step is being stopped, and the user has been told
         self._is_abandoned = False  # the user has insisted with Ctrl-C, so srun waits no longer
         self._output_failed = False  # some output was lost, so the step counts as failed
         self._is_writing = False
@@ -120,11 +88,11 @@ class RunningStep:
 
         steps = self._subscription.steps
         for step in steps:
-            if self._running_ranks and step.failure:
+            if self._tasks.running and step.failure:
                 self._console.error(f"Task launch or run for {self._name} failed: {step.failure}")
         # The step may fail though no task did: for memory, or for a full disk.
-        exit = worst_exit(self._worst_task_exit, *(step.exit for step in steps))
-        if self._running_ranks or self._output_failed:
+        exit = worst_exit(self._tasks.worst_exit, *(step.exit for step in steps))
+        if self._tasks.running or self._output_failed:
             return worst_exit(exit, Exit(1))
         return exit
 
@@ -143,13 +111,16 @@ class RunningStep:
         self._last_message_time = time.monotonic()
         self._loop.after(_SILENCE_TIMEOUT + 0.1, self._wake_for_silence_timeout)
         is_being_stopped = step.stop_cause and step.stop_cause is not JobState.FAILED
-        if is_being_stopped and self._running_ranks and not self._is_aborted:
-            self._is_aborted = True
-            self._console.info(
-                f"Job step aborted: Waiting up to {self._settings.kill_wait + 2} seconds for job step to finish."
-            )
+        if is_being_stopped:
+            self._announce_abort()
         if step.het_layout and step.stop_cause in (JobState.FAILED, JobState.NODE_FAIL) and not self._is_terminating:
             self._terminate()  # the other components' tasks would wait for these for ever
+
+    def _announce_abort(self) -> None:
+        if self._tasks.running and not self._is_aborted:
+            self._is_aborted = True
+            seconds = self._settings.kill_wait + 2
+            self._console.info(f"Job step aborted: Waiting up to {seconds} seconds for job step to finish.")
 
     def _wake_for_silence_timeout(self) -> None:
         """Keep the loop turning once the step has ended, so that `_is_over` notices the timeout."""
@@ -193,22 +164,26 @@ class RunningStep:
             self._is_writing = False
 
     def _on_tasks_ended(self, node: int, ranks: tuple[int, ...], exit: Exit) -> None:
-        are_first_to_end = len(self._running_ranks) == len(self._node_of_rank)
-        self._running_ranks.difference_update(ranks)
-        self._worst_task_exit = worst_exit(self._worst_task_exit, exit)
-        if not self._running_ranks:
+        are_first_to_end = not self._tasks.any_has_ended
+        self._tasks.on_end(ranks, exit)
+        if not self._tasks.running:
             self._streams.restore_terminal()
 
-        tasks = f"{self._layout.nodes[node]}: {_describe_tasks(ranks)}"
+        count = f"{len(ranks)} tasks" if len(ranks) > 1 else "1 task"
+        wait_status = exit.signal or exit.code << 8
+        self._console.info(
+            f"Received task exit notification for {count} of {self._name} (status={wait_status:#06x}).", verbosity=1
+        )
+        tasks = f"{self._layout.nodes[node]}: {describe_tasks(ranks)}"
         if not exit.status:
             self._console.info(f"{tasks}: Completed", verbosity=1)
         elif self._console.verbosity > _SILENT:
-            self._console.error(f"{tasks}: {_describe_failure(exit)}")
+            self._console.error(f"{tasks}: {describe_failure(exit)}")
 
         wait_seconds = self._values.get("wait", self._settings.wait_time)
-        if exit.status and self._failure_ends_step(ranks) and self._running_ranks and not self._is_terminating:
+        if exit.status and self._failure_ends_step(ranks) and not self._is_terminating:
             self._console.info(f"Terminating {self._name}")
-            self._terminate()
+            self._terminate(task_failed=True)
         elif are_first_to_end and wait_seconds:
             self._loop.after(wait_seconds, partial(self._on_wait_timeout, wait_seconds))
 
@@ -218,10 +193,12 @@ class RunningStep:
         return any(map(self._pmi.is_initialized, ranks))  # an MPI program cannot go on without one of its ranks
 
     def _on_wait_timeout(self, seconds: int) -> None:
-        if self._running_ranks:
-            self._console.error(f"First task exited {seconds}s ago")
+        if self._tasks.running:
+            self._console.info(f"First task exited {seconds}s ago")
+            self._show_task_states()
             self._console.info(f"Terminating {self._name}")
-            self._terminate()
+            self._announce_abort()
+            self._kill()
 
     def _on_mpi_abort(self, rank: int) -> None:
         self._console.error(f"task {rank} aborted the MPI job")
@@ -229,9 +206,13 @@ class RunningStep:
 
     # To the supervisors
 
-    def _terminate(self) -> None:
+    def _terminate(self, task_failed: bool = False) -> None:
         self._is_terminating = True
-        self._supervisors.broadcast(step_io.TerminateTasks())
+        self._supervisors.broadcast(step_io.TerminateTasks(task_failed))
+
+    def _kill(self) -> None:
+        self._is_terminating = True
+        self._signal_tasks(signal.SIGKILL)
 
     def _signal_tasks(self, number: int) -> None:
         self._supervisors.broadcast(step_io.SignalTasks(number))
@@ -281,6 +262,7 @@ class RunningStep:
             self._signal_tasks(signal.SIGKILL)
         elif not self._is_aborted:
             self._console.info("forcing job termination")
+            self._announce_abort()
 
     def _on_interrupt(self) -> None:
         """As in Slurm, one Ctrl-C shows the tasks' states, a quick second one aborts the step, and a third kills it."""
@@ -291,36 +273,28 @@ class RunningStep:
             self._signal_tasks(signal.SIGKILL)
             self._is_abandoned = True
         elif "quit-on-interrupt" in self._values:
-            self._console.info("forcing job termination")
-            self._signal_tasks(signal.SIGKILL)
-            self._is_terminating = True
+            self._abort_after_interrupt()
+            self._loop.after(_QUIT_GRACE, self._kill)
         elif self._values.get("disable-status"):
             self._forward_interrupt()
         elif is_repeat:
-            self._forward_interrupt()
-            self._is_terminating = True
-            self._loop.after(0.2, self._terminate)  # the tasks first get the chance to handle the interrupt
+            self._abort_after_interrupt()
         else:
             self._console.info("interrupt (one more within 1 sec to abort)")
             self._show_task_states()
+
+    def _abort_after_interrupt(self) -> None:
+        """The controller is told too, so that the step counts as cancelled and not as failed."""
+        self._forward_interrupt()
+        self._subscription.cancel()
+        self._terminate()
+        self._console.info("forcing job termination")
+        self._announce_abort()
 
     def _forward_interrupt(self) -> None:
         self._console.info(f"sending Ctrl-C to {self._name}")
         self._signal_tasks(signal.SIGINT)
 
     def _show_task_states(self) -> None:
-        if self._running_ranks:
-            self._console.info(f"{self._name} {_describe_tasks(self._running_ranks)}: running")
-        if exited_ranks := self._node_of_rank.keys() - self._running_ranks:
-            self._console.info(f"{self._name} {_describe_tasks(exited_ranks)}: exited")
-
-
-def _describe_tasks(ranks: Collection[int]) -> str:
-    noun = "tasks" if len(ranks) > 1 else "task"
-    return f"{noun} {format_ids(ranks)}"
-
-
-def _describe_failure(exit: Exit) -> str | None:
-    if exit == OUT_OF_MEMORY:
-        return "Out Of Memory"
-    return signal.strsignal(exit.signal) if exit.signal else f"Exited with exit code {exit.code}"
+        for line in self._tasks.describe():
+            self._console.info(f"{self._name} {line}")

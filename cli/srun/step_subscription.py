@@ -7,8 +7,9 @@ from batchyard.cli.common.console import Console
 from batchyard.cli.submission import TERMINATING_SIGNALS, immediate_exit_status, immediate_timeout
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient, Subscription
-from batchyard.client.transport.loop import EventLoop
-from batchyard.sched.model.calls import CreateStep, StepComponent
+from batchyard.client.transport.loop import EventLoop, do_nothing
+from batchyard.sched.model.calls import CreateStep, KillJobs, StepComponent
+from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.replies import BUSY, AnyAnswer, Refusal, StepUpdate, StepWaiting
 from batchyard.sched.model.step import Step, step_label
 
@@ -72,6 +73,11 @@ class StepSubscription:
         if self._has_waited:
             self._console.info(f"Step created for StepId={self._job_id}.{step_label(self._steps[0].id)}")
         return self.steps
+
+    def cancel(self) -> None:
+        """Cancel the step, as scancel would, and any job that was made for it. This does not wait for the answer."""
+        targets = (JobRef(step.job, step=None if step.spec.ends_job else step.id, run=step.run) for step in self.steps)
+        Subscription(self._client, self._loop, KillJobs(tuple(targets)), do_nothing)
 
     def _wait_for_records(self, count: int) -> None:
         self._loop.run(until=lambda: len(self._steps) == count or self._failure)

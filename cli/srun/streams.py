@@ -34,6 +34,11 @@ def stream_modes(fields: RecordFields) -> list[bytes]:
     return [fields.get("stdin", b""), stdout, fields.get("stderr") or stdout]
 
 
+def is_standard_stream(mode: bytes) -> bool:
+    """Whether the mode connects all the tasks to srun's own stream."""
+    return mode.lower() in _STANDARD_STREAM_MODES
+
+
 def route_for(mode: bytes, ntasks: int) -> StreamRoute:
     """The nodes open files that differ by node or task, and srun any other. A number that is no task's is a file."""
     if mode.lower() == b"none":
@@ -69,7 +74,7 @@ class LocalStreams:
         output_fds: dict[bytes, int] = {}  # by path, so that two streams to one file share its offset
         routes = (program.stdin, program.stdout, program.stderr)
         for stream, mode in enumerate(self._modes):
-            if routes[stream] != StreamRoute(srun=True) or mode.lower() in _STANDARD_STREAM_MODES:
+            if routes[stream] != StreamRoute(srun=True) or is_standard_stream(mode):
                 continue
             path = os.path.join(program.work_dir, expand(mode, job, step_id))
             try:
@@ -81,7 +86,9 @@ class LocalStreams:
                 self._fds[stream] = output_fds[path]
             except OSError as error:
                 raise Failure(f"Could not open {STREAMS[stream]} file {os.fsdecode(path)}: {error.strerror}") from None
-        self._make_terminal_raw()
+        if program.stdout.task is not None and program.stderr == program.stdout:  # as with a file that both name
+            self._fds[STDERR] = self._fds[STDOUT]
+        self.make_terminal_raw()
 
     def read_once(self, on_input: Callable[[bytes], object]) -> None:
         """Call back with the next chunk of standard input when there is one, or with an empty one at its end."""
@@ -136,9 +143,9 @@ class LocalStreams:
         self.restore_terminal()
         yield
         if was_raw:
-            self._make_terminal_raw()
+            self.make_terminal_raw()
 
-    def _make_terminal_raw(self) -> None:
+    def make_terminal_raw(self) -> None:
         if self._terminal is not None:
             with contextlib.suppress(termios.error):  # the terminal has hung up
                 self._saved_terminal_modes = termios.tcgetattr(self._terminal)

@@ -1,4 +1,4 @@
-"""srun's connections to the supervisors of its step.
+"""srun's connections to the supervisors of its step. sattach has the same.
 
 srun listens on an abstract Unix socket, and each supervisor connects to it and proves itself with the step's token.
 Supervisors on other hosts reach the same socket through an encrypted tunnel.
@@ -8,16 +8,20 @@ import errno
 import os
 import socket
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from batchyard.cli.srun.streams import LocalStreams
 from batchyard.client.transport import step_io
 from batchyard.client.transport.channel import Channel, accept_connections, host_id, listen, peer_credentials
 from batchyard.client.transport.codec import decoder
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import SrunAddress, TunnelAddress
 from batchyard.conf.records import Settings
+
+if TYPE_CHECKING:
+    from batchyard.client.transport.tunnel import LocalAddress
 
 OnMessage = Callable[[int, step_io.ToSrun], object]
 OnClose = Callable[[int], object]
@@ -36,7 +40,7 @@ class SupervisorConnections:
         this_host = host_id()
         tunnel = None
         if settings.controller_port and set(hosts) != {this_host}:
-            tunnel = _start_tunnel(self._listener.number, settings)
+            tunnel = start_tunnel(step_io.srun_address(self._listener.number), settings)
         self.srun_address = SrunAddress(this_host, self._listener.number, os.urandom(16), tunnel)
 
     def start(self, on_message: OnMessage, on_close: OnClose) -> None:
@@ -76,6 +80,46 @@ class SupervisorConnections:
         channel = Channel(self._loop, sock, _decode, receive, closed)
 
 
+class InputForwarder:
+    """Sends standard input to every node. It reads the next chunk only when all have consumed the last."""
+
+    def __init__(
+        self, streams: LocalStreams, supervisors: SupervisorConnections, node_count: int, task: int | None = None
+    ) -> None:
+        """`task` is the only one that gets the input, if it is given."""
+        self.is_enabled = False  # until the step runs, and again after the end of the input
+        self._streams = streams
+        self._supervisors = supervisors
+        self._node_count = node_count
+        self._task = task
+        self._is_reading = False
+        self._unacknowledged: set[int] = set()  # the nodes that still hold the last chunk
+
+    def read_if_ready(self) -> None:
+        if not self.is_enabled or self._is_reading or self._unacknowledged:
+            return
+        if len(self._supervisors.ever_connected) >= self._node_count and self._supervisors.channels:
+            self._is_reading = True
+            self._streams.read_once(self._send)
+
+    def give_up_nodes(self, count: int) -> None:
+        """So many nodes will never connect."""
+        self._node_count -= count
+        self.read_if_ready()
+
+    def acknowledge(self, node: int) -> None:
+        """The node has consumed the last chunk, or has closed its connection."""
+        if self._unacknowledged:
+            self._unacknowledged.discard(node)
+            self.read_if_ready()
+
+    def _send(self, data: bytes) -> None:
+        self.is_enabled = bool(data)
+        self._is_reading = False
+        self._unacknowledged = set(self._supervisors.channels)
+        self._supervisors.broadcast(step_io.TaskInput(data, task=self._task))
+
+
 class _NumberedListener(NamedTuple):
     sock: socket.socket
     number: int  # in the socket's name; tasks are told it as if it were a port
@@ -91,17 +135,17 @@ def _listen_on_random_number() -> _NumberedListener:
                 raise
 
 
-def _start_tunnel(listener_number: int, settings: Settings) -> TunnelAddress:
+def start_tunnel(local_address: "LocalAddress", settings: Settings) -> TunnelAddress:
+    """Let the step's other hosts reach a socket of this one."""
     from batchyard.client.transport import tunnel  # brings in ZeroMQ, which no step on one host needs
 
-    socket_address = step_io.srun_address(listener_number)
     address = _address_towards_controller(settings)
     if _is_loopback(settings.controller_address) or not _is_loopback(address):
-        return tunnel.start_tunnel_server(socket_address, address, settings.srun_port_range)
+        return tunnel.start_tunnel_server(local_address, address, settings.srun_port_range)
     # This is the controller's host, and /etc/hosts gives its name a loopback address, as Debian's does with 127.0.1.1.
     # The nodes know the name by another address, so srun listens on all, like the controller, and gives them the name.
     any_address = "::" if ":" in address else "0.0.0.0"
-    started = tunnel.start_tunnel_server(socket_address, any_address, settings.srun_port_range)
+    started = tunnel.start_tunnel_server(local_address, any_address, settings.srun_port_range)
     return replace(started, address=settings.controller_address)
 
 

@@ -1,4 +1,4 @@
-"""The messages between an srun and each supervisor of its step."""
+"""The messages between an srun or an sattach and each supervisor of its step."""
 
 import contextlib
 import fcntl
@@ -24,6 +24,23 @@ def enlarge_pipe(pipe: int) -> None:
     """Only for a busy pipe. A user's pipes share a small allowance, so the others stay as they are."""
     with contextlib.suppress(OSError):
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, LARGE_PIPE_SIZE)
+
+
+class Labeller:
+    """Puts a task's rank before each line of one of its streams, for --label."""
+
+    def __init__(self, rank: int, ntasks: int) -> None:
+        width = len(str(ntasks - 1))
+        self._label = f"{rank:{width}}: ".encode()
+        self.is_at_line_start = True
+
+    def label(self, data: bytes) -> bytes:
+        """A newline at the very end gets no label yet, since no more output may come."""
+        labelled = data[:-1].replace(b"\n", b"\n" + self._label) + data[-1:]
+        if self.is_at_line_start:
+            labelled = self._label + labelled
+        self.is_at_line_start = data.endswith(b"\n")
+        return labelled
 
 
 class StepIoMessage(Record, frozen=True, tag=True, array_like=True):
@@ -79,6 +96,8 @@ class ResizeTerminal(StepIoMessage, frozen=True, tag="Resize"):
 
 class TerminateTasks(StepIoMessage, frozen=True, tag="Terminate"):
     """SIGTERM, and SIGKILL after KillWait."""
+
+    task_failed: bool = False  # that is the reason, which the step's first node announces
 
 
 ToSrun = SupervisorHello | TaskOutput | InputConsumed | TasksEnded | SupervisorNotice

@@ -89,6 +89,20 @@ class ProcessTree:
         return values
 
 
+def own_children() -> list[int]:
+    own_pid = os.getpid()
+    return [pid for pid, stat in _all_processes() if int(stat[_PARENT]) == own_pid]
+
+
+def variable_of(pid: int, name: bytes) -> bytes | None:
+    """The value that the process was started with."""
+    for entry in _read_proc(pid, "environ").split(b"\0"):
+        entry_name, _, value = entry.partition(b"=")
+        if entry_name == name:
+            return value
+    return None
+
+
 def self_and_ancestors(pid: int) -> Iterator[int]:
     while stat := _read_stat(pid):
         yield pid

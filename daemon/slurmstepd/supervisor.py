@@ -9,6 +9,8 @@ stages, with or without slurmd:
 4. Stop, if the step is told to: SIGTERM, and SIGKILL after KillWait.
 5. End, once the last process has gone and srun has taken the last output. Write the result, and report it.
 
+The extern step has no task. It only keeps its cgroup on the node, from its launch until it is told to stop.
+
 The result file exists before anything of the step runs. So if slurmd finds no such file, it may launch the step again.
 
 A new process costs more than a short job, so the process of a finished Supervisor may run another (slurmstepd.py).
@@ -22,6 +24,8 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from math import inf
 
 from batchyard.client.transport import step_io
 from batchyard.client.transport.channel import Channel, accept_connections
@@ -36,11 +40,13 @@ from batchyard.daemon.slurmstepd.local_step import LocalStep, container_of
 from batchyard.daemon.slurmstepd.runtimes.base import TaskRuntime
 from batchyard.daemon.slurmstepd.runtimes.container import ContainerRuntime, with_device_confinement
 from batchyard.daemon.slurmstepd.runtimes.host import HostRuntime
+from batchyard.daemon.slurmstepd.stdio.step_log import StepLog
 from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
 from batchyard.daemon.slurmstepd.tasks import TaskGroup
 from batchyard.sched.model.job import Exit, JobState
 from batchyard.sched.model.node_commands import (
     AnyStepCommand,
+    ConnectToSattach,
     LaunchStep,
     NotifyStep,
     SampleStepUsage,
@@ -61,11 +67,13 @@ _CANCEL_CAUSES = {
     JobState.NODE_FAIL: " DUE TO NODE FAILURE",
     JobState.REQUEUED: " DUE TO JOB REQUEUE",
     JobState.PREEMPTED: " DUE TO PREEMPTION",
+    JobState.FAILED: " DUE TO TASK FAILURE",
 }
 
 # In seconds:
 _SHUTDOWN_KILL_WAIT = 2  # stands for KillWait when the supervisor itself is told to end
 _HOOK_KILL_WAIT = 1  # stands for KillWait in a prolog or an epilog
+_INTERRUPT_GRACE = 0.2  # for the tasks to handle srun's Ctrl-C, before any SIGTERM
 _KILL_INTERVAL = 1  # between the rounds of SIGKILL
 _FIRST_SAMPLE_DELAY = 1
 _SLOW_START = 10  # after which the user is told why no task has started
@@ -209,6 +217,7 @@ class StepRun:
         self._runtime = runtime
         self._on_result = on_result
         self._stdio = StepStdio(loop, local, self._on_srun_message, self._on_srun_gone)
+        self._log = StepLog(local, self._stdio.show_progress)
         self.tasks = TaskGroup(loop, local, runtime, self._stdio, self._on_tasks_gone)
         self._kill_wait = _HOOK_KILL_WAIT if local.is_hook else self._settings.kill_wait
         self._awaits_start = True  # until the tasks have been started, or never will be
@@ -216,6 +225,7 @@ class StepRun:
         self._is_suspended = False
         self._is_stopping = False
         self._timed_out = False
+        self._interrupt_time = -inf  # of the last SIGINT from srun
         self._time_limit: Timer | None = None
         self._memory_check: MemoryLimitCheck | None = None  # under OverMemoryKill
         self._memory_failure = ""  # why OverMemoryKill has killed the step
@@ -223,7 +233,9 @@ class StepRun:
         self._pending_result: StepResult | None = None  # waits only for srun to take the last output
 
     def begin(self, desired: SetStepState) -> None:
-        if self._local.program.srun:
+        if self._local.is_extern:
+            self._awaits_start = False
+        elif self._local.program.srun:
             try:
                 self._stdio.connect_to_srun(self._local.program.srun)
             except (OSError, ValueError) as error:
@@ -243,21 +255,33 @@ class StepRun:
                     process_tree.send_signal(pid, command.signal)
             case NotifyStep():
                 self._stdio.notify_user(command.text)
+            case ConnectToSattach():
+                self._stdio.attachments.connect(command.address)
             case GpuReadings():
                 self.tasks.record_gpu_readings(command)
 
     def reap(self) -> None:
-        if not self._awaits_start:
-            self.tasks.reap()
+        if self._awaits_start:
+            return
+        self.tasks.reap()
+        if self._has_fatal_task_failure() and self.tasks.running and not self._is_stopping:
+            self.stop(JobState.FAILED, self._kill_wait)
+
+    def _has_fatal_task_failure(self) -> bool:
+        """--kill-on-bad-exit is for srun to apply, unless the step has none."""
+        local = self._local
+        return local.step.spec.asynchronous and local.program.kill_on_bad_exit and bool(self.tasks.exit.status)
 
     def _on_srun_message(self, message: step_io.FromSrun) -> None:
         match message:
             case step_io.StartTasks() if self._awaits_start and not self._runtime_is_started:
                 self._start_runtime()
             case step_io.SignalTasks():
+                if message.signal == signal.SIGINT:
+                    self._interrupt_time = time.monotonic()
                 self._signal_all(message.signal)
             case step_io.TerminateTasks():
-                self.stop(None, self._kill_wait)
+                self.stop(JobState.FAILED if message.task_failed else None, self._kill_wait)
 
     def _on_srun_gone(self) -> None:
         if self._pending_result:
@@ -277,6 +301,7 @@ class StepRun:
         except (OSError, ValueError) as error:
             self._fail_to_start(error)
             return
+        self._log.verbose(f"debug levels are stderr='{self._log.level}'")
         self._runtime.start(self._start_tasks, self._on_runtime_failure)
         if self._awaits_start:
             self._loop.after(_SLOW_START, self._announce_slow_start)
@@ -293,6 +318,7 @@ class StepRun:
         if not self._awaits_start:  # the step was stopped while its runtime started
             return
         self._awaits_start = False
+        self._log.verbose(f"starting {len(self._local.tasks)} tasks")
         try:
             self.tasks.start()
             if self._is_suspended:
@@ -300,11 +326,19 @@ class StepRun:
         except (OSError, ValueError) as error:
             self._fail_to_start(error)
             return
+        if self._log.is_verbose:
+            self._log_started_tasks()
         if self._settings.sample_interval:
             self._loop.after(_FIRST_SAMPLE_DELAY, self._sample_usage)
         if "overmemorykill" in self._settings.gather_parameters and not self._local.is_hook:
             self._memory_check = MemoryLimitCheck(self._local)
             self._loop.after(_FIRST_SAMPLE_DELAY, self._check_memory)
+
+    def _log_started_tasks(self) -> None:
+        for pid, task in self.tasks.running.items():
+            self._log.verbose(f"task {task.rank} ({pid}) started")
+            cpus = sorted(task.cpus) if task.cpus else "any"
+            self._log.debug(f"task {task.rank} runs {os.fsdecode(task.argv[0])!r} on CPUs {cpus}")
 
     def _fail_to_start(self, error: Exception, notify: bool = True) -> None:
         self._awaits_start = False
@@ -318,6 +352,7 @@ class StepRun:
 
     def _signal_all(self, number: int) -> None:
         """While the runtime starts there is no task to take a signal, so one that asks for the end stops the step."""
+        self._log.debug(f"sending signal {number} to the tasks")
         if not self._awaits_start:
             self.tasks.signal_all(number)
         elif self._runtime_is_started and number in _ENDING_SIGNALS:
@@ -383,7 +418,17 @@ class StepRun:
         elif self.tasks.running:
             if cause and self._local.node_id == 0:
                 self._stdio.notify_user(self._cancellation_notice(cause))
-            self.tasks.signal_all(signal.SIGCONT, signal.SIGTERM)
+            self._terminate_tasks()
+        elif self._local.is_extern:
+            self.reap()
+
+    def _terminate_tasks(self) -> None:
+        terminate = partial(self.tasks.signal_all, signal.SIGCONT, signal.SIGTERM)
+        grace_left = self._interrupt_time + _INTERRUPT_GRACE - time.monotonic()
+        if grace_left > 0:
+            self._loop.after(grace_left, terminate)
+        else:
+            terminate()
 
     def _cancellation_notice(self, cause: JobState) -> str:
         local = self._local
@@ -402,11 +447,16 @@ class StepRun:
     # Ending
 
     def _on_tasks_gone(self) -> None:
+        self._log.verbose(f"all tasks have ended, the worst with exit code {self.tasks.exit}")
         self._stdio.close()
         if self._memory_check:
             self._memory_check.close()
-        self._pending_result = self._make_result()
+        result = self._make_result()
         self.tasks.close()
+        self._stdio.attachments.close(then=partial(self._flush_and_report, result))
+
+    def _flush_and_report(self, result: StepResult) -> None:
+        self._pending_result = result
         self._stdio.flush_to_srun(then=self._report_result)
 
     def _make_result(self) -> StepResult:
@@ -422,6 +472,8 @@ class StepRun:
                 return node_failure(local.step.key, f"a batch script cannot be started: {failure}")
         elif local.is_batch:
             failure = self.tasks.exec_error()
+        elif self._has_fatal_task_failure() and len(local.step.placement) > 1:
+            failure = f"a task on {local.context.node} has failed"
         if self._stdio.output_failure:
             failure = failure or self._stdio.output_failure
             if not exit.status:

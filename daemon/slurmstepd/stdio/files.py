@@ -8,7 +8,14 @@ import time
 from batchyard.daemon.slurmstepd.containment.devices import MASKS
 from batchyard.daemon.slurmstepd.exec import acting_as
 from batchyard.daemon.slurmstepd.local_step import LocalStep
-from batchyard.sched.model.filenames import DEV_NULL, appends_output, expand, follows_earlier_output, run_header
+from batchyard.sched.model.filenames import (
+    DEV_NULL,
+    appends_output,
+    differs_by_node_or_task,
+    expand,
+    follows_earlier_output,
+    run_header,
+)
 
 
 class StdioFiles:
@@ -32,8 +39,7 @@ class StdioFiles:
         path = self._path(pattern, rank)
         if path not in self._outputs:
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            append = appends_output(local.job) if local.is_batch else local.program.append
-            if not append:
+            if not self._appends(pattern):
                 flags |= os.O_TRUNC
             self._outputs[path] = self._open(path, flags, "output")
             if local.is_batch and follows_earlier_output(local.job):
@@ -43,6 +49,13 @@ class StdioFiles:
     def close(self) -> None:
         for fd in (*self._outputs.values(), *self._inputs):
             os.close(fd)
+
+    def _appends(self, pattern: bytes) -> bool:
+        """No node truncates a file that others write too. The srun of such a step has emptied it."""
+        local = self._local
+        if local.is_batch:
+            return appends_output(local.job)
+        return local.program.append or (len(local.step.placement) > 1 and not differs_by_node_or_task(pattern))
 
     def _mark_new_run(self, fd: int) -> None:
         """The blank line ends a last line that the earlier run left open, as a progress bar does."""

@@ -8,8 +8,8 @@ import stat
 import time
 from collections.abc import Callable
 
-from batchyard.client.transport.loop import Callback, EventLoop, Timer
-from batchyard.client.transport.step_io import DEFAULT_PIPE_SIZE, LARGE_PIPE_SIZE, enlarge_pipe
+from batchyard.client.transport.loop import Callback, EventLoop, Timer, do_nothing
+from batchyard.client.transport.step_io import DEFAULT_PIPE_SIZE, LARGE_PIPE_SIZE, Labeller, enlarge_pipe
 
 # In bytes:
 _READ_SIZE = 120 << 10  # below the size from which malloc maps fresh pages each time
@@ -39,9 +39,10 @@ def write_with_timeout(fd: int, data: bytes, timeout: float) -> None:
 
 
 class OutputReader:
-    """Reads what a task writes, and passes it to `on_output`, with `label` before each line.
+    """Reads what a task writes, and passes it to `on_output`, with the labels of any `labeller`.
 
     It waits up to `line_timeout` seconds for the end of a line, so that the lines of several tasks stay whole.
+    `on_unlabelled` gets the same output before it is labelled.
     """
 
     def __init__(
@@ -50,18 +51,19 @@ class OutputReader:
         fd: int,
         on_output: Callable[[bytes], object],
         line_timeout: float = 0,
-        label: bytes = b"",
+        labeller: Labeller | None = None,
+        on_unlabelled: Callable[[bytes], object] = do_nothing,
     ) -> None:
         self._loop = loop
         self._fd = fd
         self._on_output = on_output
         self._line_timeout = line_timeout
-        self._label = label
+        self._labeller = labeller
+        self._on_unlabelled = on_unlabelled
         self._is_open = True
         self._is_paused = False
         self._partial_line = b""  # has been read, and waits for its end
         self._line_timer: Timer | None = None
-        self._at_line_start = True  # the next output needs a label; always true without labels
         os.set_blocking(fd, False)
         self.resume()
 
@@ -84,7 +86,7 @@ class OutputReader:
                 break
             total += size
         self._flush_partial_line()
-        if not self._at_line_start:  # or another task's label would follow on the same line
+        if self._labeller and not self._labeller.is_at_line_start:  # or another task's label would follow on the line
             self._emit(b"\n")
 
     def close(self) -> None:
@@ -134,17 +136,8 @@ class OutputReader:
     def _emit(self, data: bytes) -> None:
         if not data:
             return
-        if self._label:
-            data = self._labelled(data)
-        self._on_output(data)
-
-    def _labelled(self, data: bytes) -> bytes:
-        """A newline at the very end gets no label yet, since no more output may come."""
-        labelled = data[:-1].replace(b"\n", b"\n" + self._label) + data[-1:]
-        if self._at_line_start:
-            labelled = self._label + labelled
-        self._at_line_start = data.endswith(b"\n")
-        return labelled
+        self._on_unlabelled(data)
+        self._on_output(self._labeller.label(data) if self._labeller else data)
 
 
 class OutputTail:

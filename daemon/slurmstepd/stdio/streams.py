@@ -2,7 +2,7 @@
 
 A task writes straight to its file where it can. Output that goes to srun, or that needs labels, passes through the
 supervisor. Both directions have flow control: the tasks' output is not read while srun's connection is congested, and
-srun sends more input only when it has been told that the last has reached the tasks.
+srun or sattach sends more input only when it has been told that the last has reached the tasks.
 """
 
 import contextlib
@@ -14,17 +14,16 @@ from collections.abc import Callable
 from functools import partial
 
 from batchyard.client.transport import step_io
-from batchyard.client.transport.channel import Channel, connect, host_id, peer_credentials
-from batchyard.client.transport.codec import decoder
 from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.client.transport.program import SrunAddress, StreamRoute
 from batchyard.client.transport.step_io import PMI, STDERR, STDIN, STDOUT
 from batchyard.daemon.slurmstepd.exec import TaskFds
 from batchyard.daemon.slurmstepd.local_step import LocalStep
+from batchyard.daemon.slurmstepd.stdio.attachments import Attachments
+from batchyard.daemon.slurmstepd.stdio.connection import ClientConnection
 from batchyard.daemon.slurmstepd.stdio.files import StdioFiles
 from batchyard.daemon.slurmstepd.stdio.pipes import InputWriter, OutputReader, write_with_timeout
 
-_decode_from_srun = decoder(step_io.FromSrun)
 _PROMPT_TIMEOUT = 0.2  # seconds after which a lone task's prompt or progress bar is shown without its newline
 _FIFO_TIMEOUT = 5  # seconds, for the reader of a FIFO that takes labelled output
 _MAX_EARLY_INPUT = 100  # messages; srun sends one piece of input and then waits, so the others only resize
@@ -46,6 +45,7 @@ class StepStdio:
         on_srun_gone: Callback,
     ) -> None:
         self.output_failure = ""  # why output that passed through the supervisor was lost, if any was
+        self.attachments = Attachments(loop, local, self._receive)
         self._loop = loop
         self._local = local
         self._on_srun_message = on_srun_message
@@ -57,35 +57,27 @@ class StepStdio:
         self._readers: dict[int, list[OutputReader]] = {}  # by rank
         self._writers: dict[tuple[int, int], InputWriter] = {}  # by rank and stream
         self._task_ends: list[int] = []  # descriptors that are open only until their task has been forked
-        self._srun: Channel | None = None
-        self._srun_is_remote = False
-        self._input_is_unacknowledged = False
-        # What srun has sent for tasks that wait for their container. None once they have started.
-        self._early_input: list[step_io.FromSrun] | None = []
+        self._srun: ClientConnection | None = None
+        self._unacknowledged: set[ClientConnection] = set()  # those whose last input has yet to reach the tasks
+        # What was sent for tasks that wait for their container. None once they have started.
+        self._early_input: list[tuple[ClientConnection, step_io.FromSrun]] | None = []
 
     # The connection to srun
 
     def connect_to_srun(self, address: SrunAddress) -> None:
-        self._srun_is_remote = address.host_id != host_id()
-        if self._srun_is_remote and address.tunnel:
-            from batchyard.client.transport import tunnel  # brings in ZeroMQ, which no step on one host needs
-
-            sock = tunnel.connect_to_tunnel(address.tunnel)
-        else:
-            sock = _connect_to_local_srun(address, self._local.job.owner.uid)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, step_io.LARGE_PIPE_SIZE)
-        self._srun = Channel(self._loop, sock, _decode_from_srun, self._receive, self._on_hangup)
+        self._srun = ClientConnection(self._loop, self._local, address, self._receive, self._on_hangup)
         self._srun.on_drain = self._resume_reading
-        self._srun.send(step_io.SupervisorHello(address.token, self._local.layout.first_entry + self._local.node_id))
 
     def send_to_srun(self, message: step_io.ToSrun) -> None:
         if self._srun:
             self._srun.send(message)
+        if isinstance(message, step_io.TasksEnded | step_io.SupervisorNotice):
+            self.attachments.copy_report(message)
 
     def notify_user(self, text: str) -> None:
-        """Show a line of the supervisor's own: through srun, or else in the batch script's error file."""
+        """Show a line of the supervisor's own: through srun, or else in the step's error file."""
         if self._srun:
-            self._srun.send(step_io.SupervisorNotice(text))
+            self.send_to_srun(step_io.SupervisorNotice(text))
         elif self._stderr_file is not None:
             with contextlib.suppress(OSError):
                 write_with_timeout(self._stderr_file, os.fsencode(f"slurmstepd: error: {text}\n"), timeout=0)
@@ -100,37 +92,31 @@ class StepStdio:
                 write_with_timeout(self._stderr_file, line, timeout=0)
 
     def flush_to_srun(self, then: Callback) -> None:
-        """Call `then` when all that was sent has reached srun.
-
-        Through a tunnel, that is certain only when srun has closed its side too. `on_srun_gone` is called instead then.
-        """
-        srun = self._srun
-        if not srun or not srun.open:
-            then()
-            return
-        on_flushed = partial(_shut_down_sending, srun.sock) if self._srun_is_remote else then
-        if srun.flushed:
-            on_flushed()
+        """Call `then`, or else `on_srun_gone`, when all that was sent has reached srun."""
+        if self._srun:
+            self._srun.flush(then)
         else:
-            srun.on_drain = on_flushed
+            then()
 
     def close_srun(self) -> None:
         if self._srun:
             self._srun.close()
 
-    def _receive(self, message: step_io.FromSrun) -> None:
+    def _receive(self, sender: ClientConnection, message: step_io.FromSrun) -> None:
         terminal = self._writers.get((0, STDIN)) if self._local.program.terminal else None
         match message:
             case step_io.TaskInput() | step_io.ResizeTerminal() if self._early_input is not None:
                 if len(self._early_input) < _MAX_EARLY_INPUT:
-                    self._early_input.append(message)
+                    self._early_input.append((sender, message))
+            case step_io.TaskInput(data=b"") if terminal and sender is not self._srun:
+                pass  # the end of an sattach's input must not log the user's shell out
             case step_io.TaskInput():
                 data = _TERMINAL_EOF if terminal and not message.data else message.data
                 for (rank, stream), writer in self._writers.items():
                     if stream == message.stream and message.task in (None, rank):
                         writer.write(data)
                 if message.stream == STDIN:
-                    self._input_is_unacknowledged = True
+                    self._unacknowledged.add(sender)
                 self._acknowledge_input()
             case step_io.ResizeTerminal():
                 if terminal and terminal.is_open:
@@ -139,11 +125,11 @@ class StepStdio:
                 self._on_srun_message(message)
 
     def _acknowledge_input(self) -> None:
-        """Let srun send more, once every task has taken the last input."""
+        """Let the senders send more, once every task has taken the last input."""
         stdin_writers = (writer for (_, stream), writer in self._writers.items() if stream == STDIN)
-        if self._input_is_unacknowledged and all(writer.is_idle for writer in stdin_writers):
-            self._input_is_unacknowledged = False
-            self.send_to_srun(step_io.InputConsumed())
+        if self._unacknowledged and all(writer.is_idle for writer in stdin_writers):
+            while self._unacknowledged:
+                self._unacknowledged.pop().send(step_io.InputConsumed())
 
     def _send_output(self, rank: int, stream: int, data: bytes) -> None:
         self.send_to_srun(step_io.TaskOutput(rank, stream, data))
@@ -165,15 +151,17 @@ class StepStdio:
     # The streams of each task
 
     def open_error_file(self) -> None:
-        """Give the notices of a batch step somewhere to go before its script starts. Raises OSError."""
+        """Give the notices of a step without an srun somewhere to go before it starts. Raises OSError."""
         if self._local.is_batch:
             self._open_output(0, STDERR)
+        elif self._local.step.spec.asynchronous:
+            self._stderr_file = self._files.open_output(self._routes[STDERR].path, self._local.tasks[0].rank)
 
     def on_tasks_started(self) -> None:
         early_input = self._early_input or []
         self._early_input = None
-        for message in early_input:
-            self._receive(message)
+        for sender, message in early_input:
+            self._receive(sender, message)
 
     def open_for_task(self, rank: int) -> TaskFds:
         """Raises OSError. Call `close_task_ends` once the task has been forked."""
@@ -228,10 +216,11 @@ class StepStdio:
         route = self._routes[stream]
         if _leads_to_srun(route, rank):
             return self._open_relay(rank, stream, partial(self._send_output, rank, stream))
-        file = self._files.open_output(route.path, rank)
-        if stream == STDERR:
+        path = route.path if route.task in (None, rank) else b""
+        file = self._files.open_output(path, rank)
+        if stream == STDERR and path:
             self._stderr_file = file
-        if self._local.program.label and route.path:
+        if path and (self._local.program.label or self._local.program.unbuffered):
             return self._open_relay(rank, stream, partial(self._write_output, file))
         return file
 
@@ -249,18 +238,18 @@ class StepStdio:
             line_timeout = _PROMPT_TIMEOUT
         else:
             line_timeout = math.inf
-        label = b""
-        if program.label:
-            width = len(str(ntasks - 1))
-            label = f"{rank:{width}}: ".encode()
-        self._readers[rank].append(OutputReader(self._loop, our_end, on_output, line_timeout, label))
+        labeller = step_io.Labeller(rank, ntasks) if program.label else None
+        copy = partial(self.attachments.copy_output, rank, stream)
+        self._readers[rank].append(OutputReader(self._loop, our_end, on_output, line_timeout, labeller, copy))
         return self._give_to_task(task_end)
 
     def _open_terminal(self, size: tuple[int, int]) -> int:
         """The terminal of --pty, which only the first task gets."""
         our_end, task_end = os.openpty()
         termios.tcsetwinsize(our_end, size)
-        self._readers[0].append(OutputReader(self._loop, our_end, partial(self._send_output, 0, STDOUT)))
+        send = partial(self._send_output, 0, STDOUT)
+        copy = partial(self.attachments.copy_output, 0, STDOUT)
+        self._readers[0].append(OutputReader(self._loop, our_end, send, on_unlabelled=copy))
         self._writers[0, STDIN] = InputWriter(self._loop, os.dup(our_end), self._acknowledge_input)
         return self._give_to_task(task_end)
 
@@ -305,22 +294,6 @@ def _routes_of(local: LocalStep) -> dict[int, StreamRoute]:
 
 def _leads_to_srun(route: StreamRoute, rank: int) -> bool:
     return route.srun and route.task in (None, rank)
-
-
-def _connect_to_local_srun(address: SrunAddress, owner_uid: int) -> socket.socket:
-    """Anyone can take the socket's name once srun has gone, so the listener must be the job's owner."""
-    with contextlib.suppress(ConnectionRefusedError):
-        sock = connect(step_io.srun_address(address.number))
-        _, uid, _ = peer_credentials(sock)
-        if uid == owner_uid:
-            return sock
-        sock.close()
-    raise OSError("its srun has gone")
-
-
-def _shut_down_sending(sock: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        sock.shutdown(socket.SHUT_WR)
 
 
 def _open_raw_terminal() -> tuple[int, int]:
