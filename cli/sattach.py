@@ -18,8 +18,8 @@ from batchyard.client.rpc_client import RpcClient, Subscription
 from batchyard.client.transport import step_io
 from batchyard.client.transport.codec import encode
 from batchyard.client.transport.loop import EventLoop
-from batchyard.client.values import at_least, exact_ref, parse_job_ref
-from batchyard.client.views.job_selection import JobSelection
+from batchyard.client.values import at_least, parse_job_ref
+from batchyard.client.views.job_selection import JobSelection, exact_ref
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.calls import JobFilter, ListJobs, LookUpAllocation
 from batchyard.sched.model.job import JobRef

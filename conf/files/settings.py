@@ -286,6 +286,9 @@ def read_settings(lines: list[ConfLine], path: str, report: ConfReport) -> Parse
         values.setdefault("EpilogTimeout", values["PrologEpilogTimeout"])
     if values.value("SelectType") == "select/linear":
         values.setdefault("SelectTypeParameters", ParsedValue((), ""))
+    if "contain" in values.value("PrologFlags", ()):
+        warning = "PrologFlags=Contain gives each job an extern step, but no ssh login is adopted into it or confined"
+        report.warn(values["PrologFlags"].position, warning)
     _classify_backup_controllers(lines, report)
     return values
 

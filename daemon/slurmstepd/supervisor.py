@@ -54,7 +54,7 @@ from batchyard.sched.model.node_commands import (
     SignalStep,
 )
 from batchyard.sched.model.node_reports import StepEnded, StepUsageSampled
-from batchyard.sched.model.step import OUT_OF_MEMORY, StepResult, step_label
+from batchyard.sched.model.step import EXTERN_STEP, OUT_OF_MEMORY, StepResult, step_label
 from batchyard.sched.model.telemetry import GpuReadings
 
 _decode_command = decoder(AnyStepCommand | GpuReadings)
@@ -133,8 +133,9 @@ class Supervisor:
         if isinstance(command, LaunchStep):
             self._launch(command)
         elif self._step and self._slurmd and isinstance(command, SampleStepUsage):
-            self._step.tasks.sample()
-            self._slurmd.send(StepUsageSampled(self._context.node, command.key, self._step.tasks.usage()))
+            tasks = self._step.tasks
+            tasks.sample()
+            self._slurmd.send(StepUsageSampled(self._context.node, command.key, tasks.usage(), tasks.processes()))
         elif self._step:
             self._step.handle(command)
 
@@ -233,7 +234,7 @@ class StepRun:
         self._pending_result: StepResult | None = None  # waits only for srun to take the last output
 
     def begin(self, desired: SetStepState) -> None:
-        if self._local.is_extern:
+        if self._local.step.id == EXTERN_STEP:
             self._awaits_start = False
         elif self._local.program.srun:
             try:
@@ -302,13 +303,13 @@ class StepRun:
             self._fail_to_start(error)
             return
         self._log.verbose(f"debug levels are stderr='{self._log.level}'")
-        self._runtime.start(self._start_tasks, self._on_runtime_failure)
+        self.tasks.prepare(self._start_tasks, self._on_runtime_failure)
         if self._awaits_start:
             self._loop.after(_SLOW_START, self._announce_slow_start)
 
     def _announce_slow_start(self) -> None:
         if self._awaits_start:
-            self._stdio.show_progress(f"preparing the container on {self._local.context.node}")
+            self._stdio.show_progress(f"{self.tasks.preparation} on {self._local.context.node}")
 
     def _on_runtime_failure(self, error: OSError) -> None:
         if self._awaits_start:
@@ -419,7 +420,7 @@ class StepRun:
             if cause and self._local.node_id == 0:
                 self._stdio.notify_user(self._cancellation_notice(cause))
             self._terminate_tasks()
-        elif self._local.is_extern:
+        elif self._local.step.id == EXTERN_STEP:
             self.reap()
 
     def _terminate_tasks(self) -> None:
@@ -479,7 +480,7 @@ class StepRun:
             if not exit.status:
                 exit = Exit(1)
         if not local.is_batch:  # a script's job must end as OUT_OF_MEMORY, and not as a launch failure
-            failure = failure or self._memory_failure
+            failure = failure or self._memory_failure or self.tasks.oom_failure
         return StepResult(local.step.key, exit, timed_out=self._timed_out, failure=failure, usage=self.tasks.usage())
 
     def _report_result(self) -> None:

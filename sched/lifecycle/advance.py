@@ -30,6 +30,7 @@ from batchyard.sched.lifecycle import (
     eligibility,
     job_transitions,
     notifications,
+    resize,
     step_creation,
     step_transitions,
 )
@@ -37,6 +38,8 @@ from batchyard.sched.model.events import PurgeJob
 from batchyard.sched.model.job import Job, JobKind, JobState
 from batchyard.sched.model.step import BATCH_STEP, EPILOG_STEP, PROLOG_STEP
 from batchyard.sched.state.cluster import ClusterState
+
+_EXTERN_STEP_FLAGS = {"contain", "x11"}  # of PrologFlags; X11 implies Contain
 
 # All of these are seconds.
 _KEEP_AFTER_RESTART = 30  # no job is purged this soon after a restart, so that the commands that wait can come back
@@ -107,6 +110,8 @@ def _advance(cluster: ClusterState, job: Job, record_changed: bool) -> None:
     if allocation := cluster.allocations.get(job.id):  # before any waiting srun can start its step
         async_steps.answer_step_waiters(cluster, allocation)
 
+    if job.leaving_nodes:
+        resize.advance_leaving_nodes(cluster, job)
     wake_time = None
     if job.active:
         wake_time = _advance_active(cluster, job)
@@ -158,6 +163,8 @@ def _advance_active(cluster: ClusterState, job: Job) -> float | None:
         step_transitions.launch_prolog(cluster, job)
     if job.awaiting_prolog and PROLOG_STEP not in allocation.steps and not _awaits_other_components(cluster, job):
         job_transitions.on_prologs_ended(cluster, job)
+        if not _EXTERN_STEP_FLAGS.isdisjoint(cluster.settings.prolog_flags):
+            step_transitions.launch_extern(cluster, job)
         if job.spec.kind is JobKind.BATCH and not job.follows_leader:
             step_transitions.launch_script(cluster, job)
     if is_suspended:

@@ -3,6 +3,7 @@
 from msgspec import field
 
 from batchyard.conf.records import Record
+from batchyard.sched.model.broadcast import ReceiveBroadcast
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.step import Step, StepKey
 
@@ -67,4 +68,5 @@ class PowerDownNode(Record, frozen=True, tag="PowerDown"):
     timeout: float
 
 
+AnyDaemonCommand = PowerDownNode | ReceiveBroadcast
 AnyStepCommand = LaunchStep | SetStepState | SignalStep | NotifyStep | ConnectToSattach | SampleStepUsage | AckResult

@@ -11,7 +11,7 @@ from batchyard.conf.records import Record
 from batchyard.sched.model.container import Container
 from batchyard.sched.model.job import SUCCESS, Exit, JobState
 from batchyard.sched.model.resources import Count, Placement, ResourceRequest
-from batchyard.sched.model.usage import Usage
+from batchyard.sched.model.usage import StepProcess, Usage
 
 # The ids of the special steps. Those that srun creates count up from 0.
 BATCH_STEP = -1
@@ -153,6 +153,7 @@ class Step(Struct, omit_defaults=True, gc=False):
     exit: Exit = SUCCESS  # the worst that a node has reported
     failure: str = ""  # why it could not start, in plain words
     usage: Usage = {}
+    processes: tuple[StepProcess, ...] = ()  # only in the copy that answers a StatSteps
 
     @property
     def phase(self) -> StepPhase:

@@ -166,7 +166,7 @@ class StepStdio:
     def open_for_task(self, rank: int) -> TaskFds:
         """Raises OSError. Call `close_task_ends` once the task has been forked."""
         program = self._local.program
-        self._readers[rank] = []
+        self._readers.setdefault(rank, [])
         if program.terminal and rank == 0:
             stdin = stdout = stderr = self._open_terminal(program.terminal)
         else:
@@ -176,6 +176,12 @@ class StepStdio:
             stdin = self._open_input(rank)
         pmi = self._open_pmi(rank) if program.pmi else None
         return TaskFds(stdin, stdout, stderr, pmi)
+
+    def open_for_pmix_server(self) -> int:
+        """Its socket to srun, which is the PMI stream of the node's first rank. Call `close_task_ends` after it."""
+        rank = self._local.tasks[0].rank
+        self._readers.setdefault(rank, [])
+        return self._open_pmi(rank)
 
     def open_null(self) -> TaskFds:
         """All three streams on /dev/null."""
