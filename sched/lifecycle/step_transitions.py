@@ -72,6 +72,7 @@ def _check_transition(step: Step, phase: StepPhase) -> None:
 
 def launch(cluster: ClusterState, job: Job, step: Step) -> None:
     step.unfinished_nodes = tuple(step.nodes)
+    step.job_suspended_before = _total_suspension(cluster, job)
     index_step(cluster, step)
     cluster.effects.append(SaveStep(step))
     command = launch_command(cluster, job, step)
@@ -277,11 +278,19 @@ def finish(cluster: ClusterState, job: Job, step: Step) -> None:
     _check_transition(step, StepPhase.FINISHED)
     step.state = _final_state(job, step)
     step.end_time = cluster.now
+    if step.start_time:
+        step.suspended_for = _total_suspension(cluster, job) - step.job_suspended_before
     allocation = cluster.allocations[job.id]
     del allocation.steps[step.id]
     for node_resources in allocation.node_resources:
         node_resources.release(step.id)
     allocation.retry_pending_steps = True
+
+
+def _total_suspension(cluster: ClusterState, job: Job) -> float:
+    """For how many seconds the job has been suspended, up to now."""
+    present_suspension = cluster.now - job.suspend_time if job.state is JobState.SUSPENDED else 0
+    return job.suspended_for + present_suspension
 
 
 def _final_state(job: Job, step: Step) -> JobState:
@@ -295,6 +304,7 @@ def _final_state(job: Job, step: Step) -> JobState:
         return JobState.TIMEOUT
     if step.exit == OUT_OF_MEMORY:
         return JobState.OUT_OF_MEMORY
-    if step.stop_cause or step.exit.signal:
+    if step.exit.signal or step.stop_cause is JobState.FAILED:
         return JobState.CANCELLED
+    # As in Slurm, a step that was stopped but then exited by itself is judged by its exit code.
     return JobState.FAILED if step.exit.code else JobState.COMPLETED

@@ -150,6 +150,8 @@ class Step(Struct, omit_defaults=True, gc=False):
     unfinished_nodes: tuple[str, ...] = field(name="unfinished", default=())  # those that have not reported its end
     stop_cause: JobState | None = field(name="stopping", default=None)  # why its nodes were told to kill it
     end_time: float = 0
+    job_suspended_before: float = 0  # for how long its job had been suspended in all when the step started
+    suspended_for: float = 0  # how much of its own time its job was suspended; set when it finishes
     exit: Exit = SUCCESS  # the worst that a node has reported
     failure: str = ""  # why it could not start, in plain words
     usage: Usage = {}
