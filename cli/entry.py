@@ -16,6 +16,7 @@ PROGRAMS = {
     "sacct": "batchyard.cli.sacct",
     "sacctmgr": "batchyard.cli.sacctmgr.main",
     "salloc": "batchyard.cli.salloc",
+    "sattach": "batchyard.cli.sattach",
     "sbatch": "batchyard.cli.sbatch",
     "scancel": "batchyard.cli.scancel",
     "scontrol": "batchyard.cli.scontrol.main",
@@ -27,9 +28,10 @@ PROGRAMS = {
     "srun": "batchyard.cli.srun.main",
     "sshare": "batchyard.cli.sshare",
     "sstat": "batchyard.cli.sstat",
+    "swait": "batchyard.cli.swait",
 }
 _MAX_ERROR_LENGTH = 2000
-_COMMANDS_WITH_EXIT_ERROR = ("salloc", "sbatch", "srun")
+_COMMANDS_WITH_EXIT_ERROR = ("salloc", "sattach", "sbatch", "srun")
 
 
 def fill_closed_streams() -> None:
