@@ -4,7 +4,6 @@ from batchyard.conf.files.support import WORKS, harmless, loss, same_support
 
 NO_REBOOTS = "nodes are never rebooted"
 NO_CLOCKS = "CPU clocks are left as they are"
-ONLY_A_TREE = "only a tree steers placement"
 _CONNECTIONS = harmless("connections are retried and kept alive without it")
 _CONMGR = same_support(
     """conmgr_connect_timeout conmgr_max_connections conmgr_quiesce_timeout conmgr_read_timeout conmgr_threads

@@ -16,6 +16,7 @@ from batchyard.sched.handlers import (
     reservations,
     steps,
     submission,
+    topology,
     will_run,
 )
 from batchyard.sched.handlers.accounts.rpc import edit_accounts, list_accounts
@@ -27,6 +28,7 @@ from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares
 from batchyard.sched.model.replies import AnyAnswer, Done
 from batchyard.sched.model.rerun import RerunJobs
 from batchyard.sched.model.reservations import CreateReservation, DeleteReservation, ListReservations, UpdateReservation
+from batchyard.sched.model.topology import ListTopologies
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
@@ -61,6 +63,7 @@ RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | 
     calls.UpdatePartition: partitions.create_or_update_partition,
     calls.DeletePartition: partitions.delete_partition,
     calls.ListLicenses: queries.list_licenses,
+    ListTopologies: topology.list_topologies,
     EditAccounts: edit_accounts,
     ListAccounts: list_accounts,
     ListShares: priority.list_shares,

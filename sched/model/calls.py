@@ -16,6 +16,7 @@ from batchyard.sched.model import (
     reservations,
     statistics,
     step_calls,
+    topology,
 )
 from batchyard.sched.model.job import Exit, JobRef, JobSpec
 from batchyard.sched.model.messages import Query, Rpc
@@ -310,4 +311,5 @@ AnyCall = (
     | fairshare.AnyCall
     | statistics.AnyCall
     | step_calls.AnyCall
+    | topology.ListTopologies
 )

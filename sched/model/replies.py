@@ -3,7 +3,17 @@
 from msgspec import field
 
 from batchyard.conf.records import Amount, Device, PartitionConf, Settings
-from batchyard.sched.model import accounts, elastic, explanations, fairshare, feed, rerun, reservations, statistics
+from batchyard.sched.model import (
+    accounts,
+    elastic,
+    explanations,
+    fairshare,
+    feed,
+    rerun,
+    reservations,
+    statistics,
+    topology,
+)
 from batchyard.sched.model.job import Exit, Job, JobRef
 from batchyard.sched.model.messages import Answer as Answer
 from batchyard.sched.model.node import NodeInfo
@@ -176,4 +186,5 @@ AnyAnswer = (
     | reservations.AnyAnswer
     | fairshare.AnyAnswer
     | statistics.AnyAnswer
+    | topology.TopologyList
 )

@@ -322,7 +322,7 @@ class BackfillPlanner:
         timeline = self._timeline
         reservations = self._search(entry, is_within_depth)
         for each in reservations:
-            timeline.drop_reservations_behind(each.sort_key, list(each.by_node), each.start, each.end)
+            timeline.drop_reservations_behind(each.sort_key, each.names, each.start, each.end)
         timeline.reservations.update((each.job, each) for each in reservations)
         if not (reservations or is_within_depth):
             timeline.backfill.unreserved_jobs.add(entry.job_id)
