@@ -267,8 +267,11 @@ def test_each_edge_of_a_step_is_taken_by_the_function_that_the_table_names(monke
     assert step.phase is StepPhase.RUNNING
     cancel_step(one)
     assert step.phase is StepPhase.STOPPING
+    for _ in range(2):
+        one.rig.call(calls.CreateStep(one.rig.token(), one.id, StepSpec(asynchronous=True)), ANN)
     one.end_step(0, Exit(0, 15))
     assert (step.phase, step.state) == (StepPhase.FINISHED, JobState.CANCELLED)
+    one.cancel()  # of the asynchronous steps, one has started and the other is pending
     assert {(old, new) for old, new, _ in edges} == step_transitions.TRANSITIONS.keys()
     assert all(step_transitions.TRANSITIONS[old, new] in callers for old, new, callers in edges)
 
