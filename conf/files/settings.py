@@ -125,9 +125,7 @@ _PRIVATE_DATA_SUPPORT = {
     "cloud": harmless("cloud nodes are always shown"),
     "events": harmless("sacctmgr lists no events"),
 }
-_SELECT_FLAG_SUPPORT = same_support(
-    "CR_CORE_DEFAULT_DIST_BLOCK CR_NO_DIST_TOPO_BLOCK", harmless("cores and nodes are always taken in order")
-)
+_SELECT_FLAG_SUPPORT = {"CR_CORE_DEFAULT_DIST_BLOCK": harmless("cores are always taken in order")}
 _SAMPLE_TYPE_SUPPORT = same_support("energy filesystem network", harmless("only the use of tasks is sampled"))
 
 _GENERAL_KEYS = [

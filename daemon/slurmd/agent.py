@@ -195,6 +195,7 @@ class NodeAgent(HostAgent):
             instance_id=options.instance_id,
             instance_type=options.instance_type,
             extra=options.extra,
+            topology=options.topology,
             time_left=time_left,
             definition=options.definition,
             device_ids=tuple(DeviceId(device.name, device.uuid, device.files) for device in self._context.devices),

@@ -20,7 +20,6 @@ from msgspec.structs import replace
 
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.sizes import format_amount
-from batchyard.sched.allocator.distribution import assign_ranks
 from batchyard.sched.allocator.failure import CPUS, MEMORY, NODES, TASKS, FitFailure, describe_failure
 from batchyard.sched.lifecycle import step_transitions
 from batchyard.sched.lifecycle.step_placement import StepFit, fit_step, hold_resources, node_resources_of
@@ -37,6 +36,7 @@ from batchyard.sched.model.replies import (
 )
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import INTERACTIVE_STEP, Step, StepLayout, StepSpec, component_step_id, step_label
+from batchyard.sched.policy.topology_order import ranks_in_topology_order
 from batchyard.sched.state.allocation import JobAllocation, StepRequest, fit_key
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
@@ -125,7 +125,7 @@ def _new_record(cluster: ClusterState, step_id: int, request: StepRequest, step_
     job = cluster.jobs[request.job]
     spec = replace(request.spec, request=resolved.request)
     step = Step(job.id, job.run, step_id, spec, placement, cluster.now, request.token, request.payload)
-    step.ranks = assign_ranks(spec, placement)
+    step.ranks = ranks_in_topology_order(cluster, job, spec, placement)
     step.holds_resources = _holds_resources(spec)
     return step
 

@@ -98,7 +98,9 @@ def _leave_queue(allocation: JobAllocation, step: Step) -> None:
 
 def launch_command(cluster: ClusterState, job: Job, step: Step) -> LaunchStep:
     components = cluster.components_of(job) if job.het_id and step.id == BATCH_STEP else ()
-    return LaunchStep(job, step, desired_state(cluster, job, step), het_components=tuple(components))
+    addresses = cluster.node_table.default_topology.addresses(allocated.node for allocated in step.placement)
+    state = desired_state(cluster, job, step)
+    return LaunchStep(job, step, state, het_components=tuple(components), topology_addresses=addresses)
 
 
 def index_step(cluster: ClusterState, step: Step) -> None:

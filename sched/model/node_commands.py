@@ -6,6 +6,7 @@ from batchyard.conf.records import Record
 from batchyard.sched.model.broadcast import ReceiveBroadcast
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.step import Step, StepKey
+from batchyard.sched.model.topology import TopologyAddress
 
 
 class NodeCommand(Record, frozen=True, tag=True):
@@ -27,6 +28,7 @@ class LaunchStep(NodeCommand, frozen=True, tag="Launch"):
     desired_state: SetStepState = field(name="steer")
     blobs: tuple[bytes, ...] = ()  # the step's payload, which the controller fills in as it sends
     het_components: tuple[Job, ...] = ()  # for the script of a heterogeneous job, which is told of them all
+    topology_addresses: dict[str, TopologyAddress] = {}  # of its nodes that are beneath a switch or in a block
 
 
 class SignalStep(NodeCommand, frozen=True, tag="Signal"):
