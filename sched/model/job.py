@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from msgspec import Struct, field
 
-from batchyard.conf.records import Gres, Record
+from batchyard.conf.records import Amount, Gres, Record
 from batchyard.conf.values.dependency import Dependencies
 from batchyard.conf.values.ranges import Ranges, count
 from batchyard.sched.model.container import Container
@@ -323,6 +323,8 @@ class Job(Struct, omit_defaults=True, gc=False):
     retry_cause: RetryCause | None = None  # set if this run ended so, and is REQUEUED for a retry
     failed_node: str = ""  # the node whose failure ended it
     failure: str = ""  # why it could not start, in plain words
+    system_comment: str = ""  # from `sacctmgr modify job`; without one, SystemComment shows `failure`
+    modified_tres: dict[str, Amount] = {}  # likewise; sacct shows these amounts in place of the allocated ones
     # The time-limit mails that were sent, by their types, and the other warnings of lifecycle/notifications.py.
     warnings_sent: tuple[str, ...] = field(name="alerts", default=())
     quick_failures: int = 0  # how many runs in a row were requeued soon after their start
