@@ -48,7 +48,7 @@ def submit_step(component: SrunComponent, client: RpcClient, settings: Settings,
     spec = build_spec(SrunComponent(invocation, job), settings, ends_job=False)
     ntasks = step_records.expected_task_count(spec, job)
     program = build_program(invocation, ntasks, replace(settings, mpi_default=""), None)
-    if program.pmi:
+    if program.pmi or program.pmix:
         raise Failure("--async cannot start an MPI program, whose ranks meet through srun; --mpi=none runs them apart")
     stdin, stdout, stderr = (_route(mode, ntasks) for mode in streams.stream_modes(invocation.fields))
     program = replace(program, stdin=stdin, stdout=stdout, stderr=stderr)

@@ -1,6 +1,7 @@
 """srun's options, and its choice of job: the one that it is inside or that --jobid names, or else a new one."""
 
 import os
+from itertools import groupby
 from typing import NamedTuple
 
 from batchyard.cli.common.command import Command
@@ -20,7 +21,7 @@ from batchyard.client.submit.job_spec import build_job_spec, check_operands
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.values import format_job_ref
-from batchyard.conf.values import hostlist, ranges
+from batchyard.conf.values import hostlist
 from batchyard.sched.model import calls, environment
 from batchyard.sched.model.het_environment import as_seen_by_component
 from batchyard.sched.model.job import SUCCESS, Exit, Job, JobKind, JobRef, JobSpec, JobState
@@ -177,7 +178,8 @@ def _run_in_own_job(invocations: list[SrunInvocation], console: Console) -> Exit
 
 def _announce_allocation(update: JobUpdate, console: Console) -> None:
     for job in update.components:
-        cpus = ranges.format_repeats(allocation.cpu_count for allocation in job.placement)
+        runs = groupby(allocation.cpu_count for allocation in job.placement)
+        cpus = ",".join(f"{count}(x{len(list(nodes))})" for count, nodes in runs)
         summary = f"nodes({len(job.nodes)}):`{hostlist.compress(job.nodes)}', cpu counts: {cpus}"
         console.info(f"jobid {job.id}: {summary}", verbosity=1)
 

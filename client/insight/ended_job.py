@@ -61,7 +61,7 @@ def explain_step(run: JobWithSteps, step_id: int, read_logs: bool) -> Report:
 
 
 def _failed_step_line(job: Job, step: Step) -> Line:
-    name = f"{format_job_id(job)}.{step.id} ({step.spec.name})"
+    name = f"{format_job_id(job)}.{step_label(step.id)} ({step.spec.name})"
     return Line("steps", f"{name} {step.state}: {step_end_cause(job, step)}")
 
 

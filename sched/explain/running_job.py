@@ -16,6 +16,7 @@ from batchyard.sched.model.reasons import NO_REASON
 from batchyard.sched.model.replies import BAD_JOB, Refused
 from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.step import EPILOG_STEP, HOOKS, Step, StepPhase, StepSpec, step_label, step_number
+from batchyard.sched.state.allocation import JobAllocation, StepRequest
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import finish
 
@@ -35,13 +36,18 @@ def explain(context: ExplanationContext) -> Explanation:
         return Explanation(job, f"{title} is starting: {job.reason}", (*reason_lines, *lines))
 
     suggestion = None
-    if pending_steps := cluster.allocations[job.id].pending_steps:
-        request = next(iter(pending_steps.values()))[0]
-        first = request.spec
-        lines.append(Line("steps", f"{counted(len(pending_steps), 'step')} waiting, first {first.name}"))
-        lines += pending_step.lines(cluster, cluster.jobs[request.job], first)
-        suggestion = pending_step.suggestion(cluster, cluster.jobs[request.job], first)
+    if waiting := _waiting_steps(cluster.allocations[job.id]):
+        first = waiting[0]
+        lines.append(Line("steps", f"{counted(len(waiting), 'step')} waiting, first {first.spec.name}"))
+        lines += pending_step.lines(cluster, cluster.jobs[first.job], first.spec)
+        suggestion = pending_step.suggestion(cluster, cluster.jobs[first.job], first.spec)
     return Explanation(job, f"{title} is {job.shown_state.lower()}", tuple(lines), suggestion)
+
+
+def _waiting_steps(allocation: JobAllocation) -> list[Step | StepRequest]:
+    """In the order in which they are tried."""
+    asynchronous = (step for step in allocation.steps.values() if step.phase is StepPhase.PENDING)
+    return [*asynchronous, *(requests[0] for requests in allocation.pending_steps.values())]
 
 
 def explain_step(context: ExplanationContext, step_id: int) -> Explanation:

@@ -32,6 +32,7 @@ from batchyard.sched.lifecycle import (
     notifications,
     resize,
     step_creation,
+    step_retries,
     step_transitions,
 )
 from batchyard.sched.model.events import PurgeJob
@@ -170,9 +171,7 @@ def _advance_active(cluster: ClusterState, job: Job) -> float | None:
     if is_suspended:
         return None
     if allocation.retry_pending_steps and not job.awaiting_prolog:
-        has_tried_all = _start_pending_steps(cluster, job)
-        if not has_tried_all:
-            return cluster.now
+        step_retries.retry_pending_steps(cluster, job)
 
     kill_time = step_transitions.job_kill_time(cluster, job)
     if 0 < kill_time <= cluster.now:
@@ -182,15 +181,6 @@ def _advance_active(cluster: ClusterState, job: Job) -> float | None:
     next_warning_time = notifications.send_time_limit_warnings(cluster, job)
     next_idle_check = notifications.notify_of_idle_gpu(cluster, job) if job.spec.notify and job.active else None
     return min(filter(None, (kill_time, next_warning_time, next_idle_check)), default=None)
-
-
-def _start_pending_steps(cluster: ClusterState, job: Job) -> bool:
-    """Asynchronous steps go before those of waiting sruns. Returns false if some must wait for another turn."""
-    if not async_steps.start_those_that_fit(cluster, job):
-        return False
-    async_steps.answer_step_waiters(cluster, cluster.allocations[job.id])
-    step_creation.retry_pending_steps(cluster, job)
-    return True
 
 
 def _awaits_other_components(cluster: ClusterState, job: Job) -> bool:

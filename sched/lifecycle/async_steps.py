@@ -19,8 +19,7 @@ from batchyard.sched.model.replies import DISABLED, Done, Refused
 from batchyard.sched.model.step import Step, names_step
 from batchyard.sched.state.allocation import JobAllocation, StepRequest
 from batchyard.sched.state.cluster import ClusterState
-
-_MAX_STARTS_PER_TURN = 100  # then other jobs are advanced, and other events handled
+from batchyard.sched.state.slicing import Work
 
 
 def submit(cluster: ClusterState, job: Job, request: StepRequest) -> Step:
@@ -40,19 +39,17 @@ def submit(cluster: ClusterState, job: Job, request: StepRequest) -> Step:
     return step
 
 
-def start_those_that_fit(cluster: ClusterState, job: Job) -> bool:
-    """Returns whether it has tried all the job's pending steps. If not, it must be called again."""
-    queues = cluster.allocations[job.id].async_queues
-    first_of_each_queue = [(next(iter(queue)), key) for key, queue in queues.items()]
-    heapq.heapify(first_of_each_queue)
-    start_count = 0
-    while first_of_each_queue and start_count < _MAX_STARTS_PER_TURN:
-        step_id, key = heapq.heappop(first_of_each_queue)
-        if _try_to_start(cluster, job, queues[key][step_id]):
-            start_count += 1
-            if key in queues:
-                heapq.heappush(first_of_each_queue, (next(iter(queues[key])), key))
-    return not first_of_each_queue
+def start_those_that_fit(cluster: ClusterState, job: Job, allocation: JobAllocation) -> Work[None]:
+    """Steps may be cancelled while this work is interrupted, so each queue is looked up when its turn comes."""
+    queues = allocation.async_queues
+    turns = [(next(iter(queue)), key) for key, queue in queues.items()]  # by the id of each queue's first step
+    heapq.heapify(turns)
+    while turns and step_creation.can_start_steps(job):
+        _, key = heapq.heappop(turns)
+        first = next(iter(queues[key].values())) if key in queues else None
+        if first and _try_to_start(cluster, job, first) and key in queues:
+            heapq.heappush(turns, (next(iter(queues[key])), key))
+        yield
 
 
 def _try_to_start(cluster: ClusterState, job: Job, step: Step) -> bool:

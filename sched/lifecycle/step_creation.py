@@ -70,7 +70,7 @@ def _try_to_start(cluster: ClusterState, rpc_id: int, requests: list[StepRequest
     jobs = [cluster.jobs[request.job] for request in requests]
     if not all(job.active for job in jobs):
         raise Refused(ALREADY_DONE)
-    if any(job.awaiting_prolog or job.state is JobState.SUSPENDED for job in jobs):
+    if not all(map(can_start_steps, jobs)):
         return False
     if requests[0].spec.interactive:
         steps = [_new_interactive_step(cluster, jobs[0], requests[0])]
@@ -81,6 +81,10 @@ def _try_to_start(cluster: ClusterState, rpc_id: int, requests: list[StepRequest
     if steps:
         attach_srun(cluster, rpc_id, steps[0])
     return bool(steps)
+
+
+def can_start_steps(job: Job) -> bool:
+    return job.state is JobState.RUNNING and not job.awaiting_prolog
 
 
 def _new_steps(cluster: ClusterState, requests: list[StepRequest]) -> list[Step]:
@@ -206,23 +210,8 @@ def require_fit_when_idle(cluster: ClusterState, requests: list[StepRequest]) ->
 # Pending steps
 
 
-def retry_pending_steps(cluster: ClusterState, job: Job) -> None:
-    """Try the job's pending steps again, in slices. If a pass over them is under way, another follows it."""
-    allocation = cluster.allocations[job.id]
-    backlog_key = ("steps", job.id)
-    if not allocation.pending_steps:
-        allocation.retry_pending_steps = False
-    elif not cluster.backlog.has_work_for(backlog_key):
-        cluster.backlog.start(backlog_key, "waiting steps", _retry_until_unchanged(cluster, job.id), cluster.time_slice)
-
-
-def _retry_until_unchanged(cluster: ClusterState, job_id: int) -> Work[None]:
-    while (allocation := cluster.allocations.get(job_id)) and allocation.retry_pending_steps:
-        allocation.retry_pending_steps = False
-        yield from _retry_each_once(cluster, cluster.jobs[job_id], allocation)
-
-
-def _retry_each_once(cluster: ClusterState, job: Job, allocation: JobAllocation) -> Work[None]:
+def retry_waiting_sruns(cluster: ClusterState, job: Job, allocation: JobAllocation) -> Work[None]:
+    """Try the step of each once, in order of arrival."""
     blocking = {each.id: blocking_steps(cluster, each) for each in cluster.components_of(job) if each.active}
     failed_fits: set[tuple[object, ...]] = set()  # so that a thousand like steps cost one failed fit
     for rpc_id in list(allocation.pending_steps):

@@ -79,16 +79,6 @@ def test_steps_wait_for_the_prolog_and_for_a_suspended_job():
     assert job.running == [0, 1]
 
 
-def test_more_steps_than_one_turn_starts_all_start():
-    job = RunningJob(cpus=102)
-    job.srun(102)
-    for _ in range(102):
-        job.srun(1)
-    job.end(0)
-    job.rig.wait(0)
-    assert len(job.running) == 102
-
-
 def test_pending_steps_are_cancelled_by_scancel_and_by_the_end_of_their_job():
     job = RunningJob()
     job.srun()

@@ -13,7 +13,7 @@ from batchyard.client.insight.resource_use import peak_of_overlapping
 from batchyard.client.views.accounting_row import TimeWindow
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resolved_request import minimum_resources
-from batchyard.sched.model.step import Step
+from batchyard.sched.model.step import EXTERN_STEP, Step
 
 
 class HeldAndUsed(Struct, gc=False):
@@ -117,6 +117,8 @@ def usage_within(window: TimeWindow, now: float, job: Job, steps: Sequence[Step]
 
 def _is_unmeasured(step: Step) -> bool:
     """Whether the step ran and left no figures, as when its node was lost. One that could not start used nothing."""
+    if step.id == EXTERN_STEP or not step.start_time:
+        return False
     return not step.usage and (not step.end_time or step.end_time - step.start_time > 1)
 
 
