@@ -16,7 +16,7 @@ from batchyard.sched.lifecycle import step_creation, step_transitions
 from batchyard.sched.model.events import LogEvent, SaveStep
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import DISABLED, Done, Refused
-from batchyard.sched.model.step import Step, names_step
+from batchyard.sched.model.step import Step
 from batchyard.sched.state.allocation import JobAllocation, StepRequest
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
@@ -72,7 +72,7 @@ def has_unfinished_step(allocation: JobAllocation, step_id: int | None) -> bool:
     """Whether that step is running or pending. None stands for any numbered step."""
     if step_id is None:
         return any(step.is_numbered for step in allocation.steps.values())
-    return any(names_step(step_id, each) for each in allocation.steps)
+    return step_id in allocation.steps
 
 
 def answer_step_waiters(cluster: ClusterState, allocation: JobAllocation) -> None:

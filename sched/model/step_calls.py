@@ -12,7 +12,7 @@ class AttachToStep(Rpc, frozen=True, tag="AttachToStep"):
 
 
 class WaitForSteps(Rpc, frozen=True, tag="WaitForSteps"):
-    """Wait until a job has no numbered step that is running or pending, or none with this number. -> Done.
+    """Wait until a job has no numbered step that is running or pending, or none with this id. -> Done.
 
     The step of an srun that still waits for resources has no number yet, and so does not count.
     """
