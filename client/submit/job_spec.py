@@ -44,6 +44,10 @@ def build_job_spec(
 ) -> JobSpec:
     request = build_request(fields, context)
     try:
+        validation.check_segment_size(request)
+    except validation.InvalidRequest as invalid:
+        raise Failure(str(invalid), level="fatal") from None
+    try:
         validation.check_gres_counts(request)
     except validation.InvalidRequest as invalid:
         raise Failure(str(invalid), BAD_GRES) from None

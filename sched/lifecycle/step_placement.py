@@ -19,6 +19,7 @@ from batchyard.sched.model.resources import Placement, ResourceRequest
 from batchyard.sched.model.step import Step, StepSpec
 from batchyard.sched.model.step_inheritance import inherit_gres
 from batchyard.sched.policy.sched_classes import memory_limits, within_max_mem_per_cpu
+from batchyard.sched.policy.topology_order import in_step_order
 from batchyard.sched.state.cluster import ClusterState
 
 
@@ -31,7 +32,8 @@ def fit_step(cluster: ClusterState, job: Job, spec: StepSpec, idle: bool) -> Ste
     """Place the step in what the job's other steps leave free or, with `idle`, as if there were none."""
     usable = _usable_nodes(cluster, job, spec.request)
     resolved = _resolve(cluster, job, _with_defaults(cluster, job, spec), usable)
-    required_first = sorted(usable[spec.relative :], key=lambda node: node.name not in resolved.required)
+    offered = in_step_order(cluster, job, usable[spec.relative :])
+    required_first = sorted(offered, key=lambda node: node.name not in resolved.required)
     if idle:
         return StepFit(resolved, fit(resolved, (node.idle_copy() for node in required_first)))
     return StepFit(resolved, fit(resolved, required_first))

@@ -47,7 +47,7 @@ class ResourceRequest(Record, frozen=True, cache_hash=True):
     sockets_per_node: Count = 0
     cores_per_socket: Count = 0
     threads_per_core: Count = 0
-    exclusive: str = ""  # or NODE, USER
+    exclusive: str = ""  # or NODE, USER, TOPO
     overcommit: bool = False
     contiguous: bool = False
     spread: bool = False

@@ -55,7 +55,7 @@ def inherit_options(from_environment: Options, explicit: Options, job: Job, has_
 
 def request_in_own_job(request: ResourceRequest, job: Job) -> ResourceRequest:
     """For an srun that made the job for its step. The step takes the tasks and nodes that the job was given."""
-    ntasks = request.ntasks if request.exclusive else sum(allocated.tasks for allocated in job.placement)
+    ntasks = request.ntasks if request.exclusive == "NODE" else sum(allocated.tasks for allocated in job.placement)
     return replace(
         request,
         ntasks=ntasks,
@@ -83,7 +83,7 @@ def is_exact(request: ResourceRequest, asked_for_exact: bool, own_job: bool) -> 
     if request.cpus_per_task or request.cpus_per_gpu or request.threads_per_core:
         return True
     has_task_count = request.ntasks or request.ntasks_per_node
-    if own_job and request.exclusive and not has_task_count:
+    if own_job and request.exclusive == "NODE" and not has_task_count:
         return False  # the one task on each whole node is to have all its CPUs
     return asked_for_exact
 

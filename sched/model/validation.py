@@ -98,6 +98,19 @@ def _allows_gres_per_task(request: ResourceRequest) -> bool:
     return 0 < request.min_nodes == request.max_nodes
 
 
+def check_segment_size(request: ResourceRequest) -> None:
+    """Some size that the job may have must be a whole number of segments, or fit in one."""
+    size = request.segment_size
+    if not size or request.min_nodes <= size or not request.max_nodes:
+        return
+    largest_multiple = request.max_nodes - request.max_nodes % size
+    if largest_multiple < request.min_nodes:
+        raise InvalidRequest(
+            f"--segment={size} does not fit the job size ({request.min_nodes}): "
+            "node count must be evenly divisible by segment size"
+        )
+
+
 def check_step_node_count(request: ResourceRequest, job: Job) -> None:
     """For a step in an existing allocation. The controller refuses such a step too, when it tries to place it."""
     if request.min_nodes > len(job.placement):

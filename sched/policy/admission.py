@@ -68,6 +68,7 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
 
     A held job is not checked against the nodes, so that it can be updated before it is released.
     """
+    spec = replace(spec, request=topology.with_hostlist_functions_expanded(cluster, spec.request))
     if job is None:
         _check_new_job_options(spec.request)
     check_request(cluster, spec)
@@ -102,6 +103,7 @@ def admit_step(cluster: ClusterState, spec: StepSpec) -> None:
 def _check_new_job_options(request: ResourceRequest) -> None:
     try:
         validation.check_exclusive_options(request)
+        validation.check_segment_size(request)
     except validation.InvalidRequest as error:
         raise Refused(BAD_ARGUMENT, str(error)) from None
     try:
@@ -320,8 +322,8 @@ def _no_fit_refusal(
 
     outcome = fit(sched_class.resolved, idle_nodes(cluster, nodes, sched_class.required))
     if not isinstance(outcome, FitFailure):  # it fits, but only across switches or across a constraint's choices
-        if node_table.tree and len(outcome) > 1 and "[" not in request.constraint:
-            return Refused("Requested topology configuration is not available", f"no switch has enough of {where}")
+        if sched_class.topology.steers_placement and "[" not in request.constraint:
+            return topology.no_fit_refusal(sched_class, where)
         return Refused(NOT_AVAILABLE, f"no one choice in the brackets of {request.constraint} has enough of {where}")
 
     shortage = outcome.shortage.what
