@@ -67,6 +67,7 @@ class Hardware(Record, frozen=True, cache_hash=True):
     features: tuple[str, ...] = ()
     devices: tuple[Device, ...] = ()
     counters: tuple[GresCounter, ...] = ()
+    restricted_cores_per_gpu: int = 0
 
     @property
     def layout(self) -> tuple[int, int, int]:
@@ -91,6 +92,7 @@ class NodeConf(Record, frozen=True):
     suspend_time: float | None = None  # None leaves it to its partitions, and inf is never
     changeable: tuple[str, ...] = ()  # the features that are active only if the job that woke it named them
     type: str = ""  # the NodeType that it belongs to
+    cpu_bind: str = ""  # the default of --cpu-bind
     topology: str | None = None  # its units, as in `fabric:top:s1,racks:b1`; None leaves that to the topologies' file
 
     def active_features(self, chosen: tuple[str, ...]) -> tuple[str, ...]:
@@ -200,6 +202,7 @@ class PartitionConf(Record, frozen=True):
     resume_timeout: float | None = None
     min_gpu_share: Decimal | None = None  # None is the cluster's
     topology: str = ""  # empty for the cluster's default
+    cpu_bind: str = ""  # the default of --cpu-bind
     shown: tuple[tuple[str, str], ...] = ()  # every key, spelt as `scontrol show partition` prints it
 
 
