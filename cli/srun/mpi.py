@@ -1,4 +1,4 @@
-"""Whether srun serves PMI to a step.
+"""Whether a step gets PMI or PMIx, and what serves that in srun.
 
 PMI changes what a program does: its variables make some libraries assume a parallel launch, and an MPI program that a
 task starts joins the other tasks or aborts. So, as in Slurm, a step has it only if --mpi or MpiDefault asks. Where
@@ -9,8 +9,11 @@ import os
 import re
 import shutil
 import struct
-from collections.abc import Iterable
-from typing import BinaryIO, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import BinaryIO, NamedTuple, Protocol
+
+from batchyard.cli.srun.pmi import PmiServer
+from batchyard.sched.model.step import StepLayout
 
 # MPICH, and the libraries that share its ABI, such as Intel MPI and MVAPICH. Open MPI's are numbered 20 and up.
 _MPICH_LIBRARY = re.compile(rb"libmpi(ch)?(fort|cxx)?\.so\.12")
@@ -31,9 +34,50 @@ class _ElfSection(NamedTuple):
     link: int
 
 
+class ProcessManager(Protocol):
+    """srun's side of PMI or PMIx."""
+
+    abort_status: int | None  # if it is set, it is srun's exit status
+
+    def receive(self, rank: int, data: bytes) -> None:
+        """Take bytes of the rank's PMI stream."""
+
+    def is_initialized(self, rank: int) -> bool:
+        """Whether the rank has joined the MPI job, and has not finalized."""
+
+    def on_ranks_ended(self, ranks: Iterable[int]) -> None:
+        """The others may be unable to go on without them."""
+
+
+def process_manager(
+    mpi_type: str, name: str, layout: StepLayout, send: Callable[[int, bytes], object], abort: Callable[[str], object]
+) -> ProcessManager:
+    """`send` writes to a rank's PMI stream, and `abort` ends the step for the reason that it is given."""
+    if not pmix_type(mpi_type):
+        return PmiServer(name, tuple(layout.ranks_by_node.values()), send, abort)
+    from batchyard.cli.srun.pmix import PmixExchange  # most steps need not pay for the import
+
+    return PmixExchange(layout, send, abort)
+
+
+def type_list() -> list[str]:
+    """The lines of --mpi=list. It has PMIx if this host has libpmix."""
+    from batchyard.client.transport.pmix_messages import libpmix_major_version
+
+    lines = ["MPI plugin types are...", "\tnone", "\tpmi2"]
+    if version := libpmix_major_version():
+        lines += ["\tpmix", f"specific pmix plugin versions available: pmix_v{version}"]
+    return lines
+
+
+def pmix_type(mpi_type: str) -> str:
+    """The type if it is one of PMIx, and otherwise empty."""
+    return mpi_type if mpi_type.startswith("pmix") else ""
+
+
 def serves_pmi(mpi_type: str, commands: Iterable[bytes], work_dir: bytes) -> bool:
     """`mpi_type` is from --mpi, or else from MpiDefault."""
-    if mpi_type in ("none", "pmi2"):
+    if mpi_type in ("none", "pmi2") or pmix_type(mpi_type):
         return mpi_type == "pmi2"
     return all(_is_linked_to_mpich(command, work_dir) for command in commands)
 

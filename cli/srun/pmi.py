@@ -7,10 +7,10 @@ version 2. In that, a message is its length in six characters and then `key=valu
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PmiRequest = dict[str, str]
 PmiReply = dict[str, object]
@@ -78,8 +78,9 @@ class PmiServer:
         name: str,
         ranks: tuple[tuple[int, ...], ...],
         send: Callable[[int, bytes], object],
-        abort: Callable[[int], object],
+        abort: Callable[[Any], object],
     ) -> None:
+        self.abort_status: int | None = None  # PMI leaves the step's status to the exits of its tasks
         self._name = name  # of the key-value store, and of the job as PMI sees it
         self._send = send
         self._abort = abort
@@ -93,6 +94,7 @@ class PmiServer:
         self._node_attributes: dict[tuple[int, str], str] = {}  # by node and key
         self._waiting_for_attribute: list[_WaitingRequest] = []
         self._waiting_at_barrier: list[_WaitingRequest] = []
+        self._ended_ranks: set[int] = set()
 
     def is_initialized(self, rank: int) -> bool:
         """Whether the rank has joined the MPI job, and has not finalized."""
@@ -111,6 +113,18 @@ class PmiServer:
             self._serve(rank, _parse_v2_message(message) if is_version_2 else _parse_v1_message(message))
         self._partial_messages[rank] = text
 
+    def on_ranks_ended(self, ranks: Iterable[int]) -> None:
+        self._ended_ranks.update(ranks)
+        self._abort_if_barrier_is_stuck()
+
+    def _abort_if_barrier_is_stuck(self) -> None:
+        """A rank that has ended outside the barrier will never enter it."""
+        if not self._ended_ranks or not self._waiting_at_barrier:
+            return
+        if missing := self._ended_ranks.difference(waiting.rank for waiting in self._waiting_at_barrier):
+            self._waiting_at_barrier = []
+            self._abort(f"task {min(missing)} ended without finalizing MPI, so the others cannot go on")
+
     def _serve(self, rank: int, request: PmiRequest) -> None:
         command = request.get("cmd", "")
         key = request.get("key", "")
@@ -121,7 +135,7 @@ class PmiServer:
                 self._reply(rank, request, {}, "finalize_ack")
                 self._versions.pop(rank, None)
             case "abort":
-                self._abort(rank)
+                self._abort(f"task {rank} aborted the MPI job")
             case "put" | "kvs-put":
                 self._store[key] = request.get("value", "")
                 self._reply(rank, request, {}, "put_result")
@@ -181,6 +195,7 @@ class PmiServer:
             self._waiting_at_barrier = []
             for waiting in released:
                 self._reply(waiting.rank, waiting.request, {}, "barrier_out")
+        self._abort_if_barrier_is_stuck()
 
     def _put_node_attribute(self, rank: int, request: PmiRequest) -> None:
         self._node_attributes[self._node_of_rank[rank], request.get("key", "")] = request.get("value", "")

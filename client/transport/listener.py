@@ -6,7 +6,7 @@ It is an abstract Unix socket. Processes on other hosts reach the same socket th
 import errno
 import os
 import socket
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,6 +14,9 @@ from batchyard.client.transport import step_io
 from batchyard.client.transport.channel import host_id, listen
 from batchyard.client.transport.program import SrunAddress, TunnelAddress
 from batchyard.conf.records import Settings
+
+if TYPE_CHECKING:
+    from batchyard.client.transport.tunnel import LocalAddress
 
 
 class Listener(NamedTuple):
@@ -27,7 +30,7 @@ def listen_for_nodes(settings: Settings, hosts: tuple[str, ...]) -> Listener:
     this_host = host_id()
     tunnel = None
     if settings.controller_port and set(hosts) != {this_host}:
-        tunnel = _start_tunnel(number, settings)
+        tunnel = start_tunnel(step_io.srun_address(number), settings)
     return Listener(sock, SrunAddress(this_host, number, os.urandom(16), tunnel))
 
 
@@ -46,17 +49,17 @@ def _listen_on_random_number() -> _NumberedListener:
                 raise
 
 
-def _start_tunnel(listener_number: int, settings: Settings) -> TunnelAddress:
+def start_tunnel(local_address: "LocalAddress", settings: Settings) -> TunnelAddress:
+    """Let the other hosts reach a socket of this one."""
     from batchyard.client.transport import tunnel  # brings in ZeroMQ, which no step on one host needs
 
-    socket_address = step_io.srun_address(listener_number)
     address = _address_towards_controller(settings)
     if _is_loopback(settings.controller_address) or not _is_loopback(address):
-        return tunnel.start_tunnel_server(socket_address, address, settings.srun_port_range)
+        return tunnel.start_tunnel_server(local_address, address, settings.srun_port_range)
     # This is the controller's host, and /etc/hosts gives its name a loopback address, as Debian's does with 127.0.1.1.
     # The nodes know the name by another address, so srun listens on all, like the controller, and gives them the name.
     any_address = "::" if ":" in address else "0.0.0.0"
-    started = tunnel.start_tunnel_server(socket_address, any_address, settings.srun_port_range)
+    started = tunnel.start_tunnel_server(local_address, any_address, settings.srun_port_range)
     return replace(started, address=settings.controller_address)
 
 

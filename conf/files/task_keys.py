@@ -7,7 +7,7 @@ from batchyard.conf.files.value_types import LIST, ValueType
 
 _MPI_TYPE = ValueType(lambda text: text.lower().removeprefix("mpi/"))
 _OTHER_MPI = loss("srun serves only PMI and PMIx, so a program that needs this one starts as separate ranks or fails")
-_MPI_TYPES = same_support("none pmi2 pmix pmix_v3 pmix_v4 pmix_v5 pmix_v6", WORKS)
+_MPI_TYPES = same_support("none pmi2 pmix pmix_v4 pmix_v5 pmix_v6", WORKS)
 
 _BCAST_PARAMETERS = same_support("Compression=lz4 Compression=none DestDir=TEXT send_libs", WORKS)
 _TASK_PLUGIN_PARAMETERS = {

@@ -3,7 +3,7 @@
 The spec is flat, and is worked out before the fork: each page of memory that the child touches has to be copied, so the
 child only reads the spec and makes system calls. All after the fork ends in an exec or an exit. The order matters:
 
-1. As the supervisor's user: a session of its own, its streams, its cgroups and its CPUs.
+1. As the supervisor's user: a session of its own, its streams, its cgroups, its CPUs and its memory policy.
 2. As the job's user: the working directory, the login environment, the task prologs and the resource limits.
 3. The step's container, if it has one. The prologs are the node's programs, so they have run outside it.
 4. The search for the program, last, since a prolog or an image may change PATH.
@@ -75,6 +75,7 @@ class ExecSpec(Struct, frozen=True, kw_only=True, gc=False):
     script_interpreter: bytes | None  # if the program is a batch script: what to blame if it cannot be executed
     cgroups: Sequence[str] = ()  # the directories of those to join
     container: ContainerToJoin | None = None
+    bind_memory: Callable[[], None] | None = None  # called in the child, once it has its CPUs
     prepare_work_dir: Callable[[], None] | None = None  # called in the child, as the user; a snapshot needs it
 
 
@@ -153,6 +154,8 @@ def _set_up_child(spec: ExecSpec) -> None:
             os.sched_setaffinity(0, spec.cpus)
         except OSError:
             os.write(2, f"slurmstepd: error: cannot bind to the CPUs {sorted(spec.cpus)}; not binding\n".encode())
+    if spec.bind_memory:
+        spec.bind_memory()
 
     become(spec.user)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

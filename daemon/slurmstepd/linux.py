@@ -12,6 +12,8 @@ _prctl = _libc.prctl
 MS_NODEV = 4
 MS_REMOUNT = 32
 MS_BIND = 4096
+MPOL_PREFERRED = 1
+MPOL_BIND = 2
 _MS_REC = 16384
 _MS_SLAVE = 1 << 19
 _PR_SET_NAME = 15
@@ -20,6 +22,7 @@ _CLONE_NEWNS = 0x20000
 _CLONE_NEWUSER = 0x10000000
 _CAPABILITY_VERSION_3 = 0x20080522
 _BPF_SYSCALL = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361, "s390x": 351}
+_SET_MEMPOLICY_SYSCALL = {"x86_64": 238, "aarch64": 237, "riscv64": 237, "ppc64le": 261, "s390x": 270}
 _BPF_ATTRIBUTES_SIZE = 128
 _SYSCTLS = "/proc/sys"
 
@@ -129,6 +132,15 @@ def drop_capabilities() -> None:
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
     empty_sets = (ctypes.c_uint32 * 6)()
     _checked(_libc.capset(header, empty_sets), "capset")
+
+
+def set_memory_policy(mode: int, numa_mask: int) -> None:
+    word_bits = 8 * ctypes.sizeof(ctypes.c_ulong)
+    words = [(numa_mask >> shift) % (1 << word_bits) for shift in range(0, numa_mask.bit_length(), word_bits)]
+    mask = (ctypes.c_ulong * len(words))(*words)
+    bit_count = ctypes.c_ulong(len(words) * word_bits + 1)  # the kernel reads one bit fewer than it is told
+    number = _SET_MEMPOLICY_SYSCALL.get(os.uname().machine, -1)
+    _checked(_libc.syscall(number, mode, mask, bit_count), "set_mempolicy")
 
 
 def bpf(command: int, attributes: bytes) -> int:

@@ -7,21 +7,27 @@ so no process outlives its resources.
 
 import contextlib
 import os
-import resource
 import signal
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from batchyard.client.transport import step_io
 from batchyard.client.transport.loop import Callback, EventLoop, Timer
-from batchyard.daemon.slurmstepd import process_tree
+from batchyard.conf.values.memory_binding import parse_memory_binding
+from batchyard.daemon.slurmstepd import memory_policy, process_tree
 from batchyard.daemon.slurmstepd.accounting import GpuUsage, ProcessUsage
 from batchyard.daemon.slurmstepd.context import HOOK_OUTPUT_FILE
 from batchyard.daemon.slurmstepd.exec import ExecSpec, spawn
 from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
+from batchyard.daemon.slurmstepd.pmix.server_process import PmixServerProcess
 from batchyard.daemon.slurmstepd.runtimes.base import TaskRuntime
 from batchyard.daemon.slurmstepd.stdio.pipes import OutputTail
 from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
+from batchyard.daemon.slurmstepd.task_children import TaskChildren
+from batchyard.sched.model.broadcast import executable_path, libraries_directory
 from batchyard.sched.model.job import SUCCESS, Exit
 from batchyard.sched.model.step import OUT_OF_MEMORY, step_label, worst_exit
 from batchyard.sched.model.telemetry import GpuReadings
@@ -31,6 +37,7 @@ if TYPE_CHECKING:
     from batchyard.daemon.slurmstepd.snapshot import SnapshotRunner
 
 _USER_EPILOG_TIMEOUT = 5  # seconds
+_OOM_CHECK_INTERVAL = 1  # seconds, under --oom-kill-step
 _KILL_INTERVAL = 0.02  # seconds between the rounds that kill what the tasks have left
 
 
@@ -55,6 +62,8 @@ class TaskGroup:
         self._stdio = stdio
         self._on_end = on_end
         self._epilogs: dict[int, _RunningEpilog] = {}  # by pid
+        self._task_children = TaskChildren(local, self.running)
+        self._pmix = PmixServerProcess(loop, local, runtime, stdio) if local.program.pmix else None
         self._has_ended = False
         self._kill_timer: Timer | None = None
         self._process_usage = ProcessUsage(local.context.node)
@@ -66,24 +75,39 @@ class TaskGroup:
 
     def prepare(self, on_ready: Callback, on_failure: Callable[[OSError], object]) -> None:
         """Start what the tasks need, without blocking, and then call one of the two."""
-        self._runtime.start(on_ready, on_failure)
+
+        def on_runtime_ready() -> None:
+            if self._pmix:
+                self.preparation = "starting the PMIx server"
+                self._pmix.start(on_ready, on_failure)
+            else:
+                on_ready()
+
+        self._runtime.start(on_runtime_ready, on_failure)
 
     def start(self) -> None:
         """Raises OSError or ValueError, and some tasks may be running then."""
-        for task in self._local.tasks:
+        for local_id, task in enumerate(self._local.tasks):
             fds = self._stdio.open_for_task(task.rank)
             if self._local.is_hook:
                 self._hook_output = OutputTail(self._loop)
                 fds = fds._replace(stdout=self._hook_output.fd, stderr=self._hook_output.fd)
             if fds.pmi is not None:
                 task.environment["PMI_FD"] = str(fds.pmi)
-            spec = self._runtime.wrap(self._in_snapshot(self._local.exec_spec(task, fds)))
+            spec = self._local.exec_spec(task, fds)
+            if self._local.program.bcast_path:
+                spec = self._from_broadcast(spec)
+            if self._local.program.mem_bind:
+                spec = self._with_memory_binding(spec, task.rank, local_id)
+            spec = self._runtime.wrap(self._in_snapshot(spec))
             if self._snapshot:
                 self._snapshot.cgroups = spec.cgroups
             pid = spawn(spec, self._error_writer)
             self.running[pid] = task
             self._stdio.close_task_ends()
         self._stdio.on_tasks_started()
+        if self._oom_kills_step():
+            self._watch_for_oom_kills()
 
     def signal_all(self, *numbers: int) -> None:
         """Send the signals to the tasks and to all that they have started."""
@@ -103,6 +127,8 @@ class TaskGroup:
         if has_children:
             if not process_tree.kill_children(spared=self._runtime.own_pids):
                 self._runtime.stop()
+                if self._pmix:
+                    self._pmix.stop()
             if self._kill_timer:
                 self._kill_timer.cancel()
             self._kill_timer = self._loop.after(_KILL_INTERVAL, self.reap)
@@ -140,6 +166,8 @@ class TaskGroup:
         os.close(self._error_reader)
         os.close(self._error_writer)
         self._runtime.clean_up()
+        if self._pmix:
+            self._pmix.clean_up()
         if self._snapshot:
             self._snapshot.close()
         output = self._hook_output.close() if self._hook_output else b""
@@ -147,6 +175,22 @@ class TaskGroup:
             path = os.path.join(self._local.directory, HOOK_OUTPUT_FILE)
             with contextlib.suppress(OSError), open(path, "wb") as file:
                 file.write(output)
+
+    def _from_broadcast(self, spec: ExecSpec) -> ExecSpec:
+        """Run the copy that srun --bcast has put on this node."""
+        local = self._local
+        executable = executable_path(local.program.bcast_path, local.step.key, local.context.node)
+        variables = dict(spec.environment)
+        if local.program.bcast_has_libraries:
+            directories = os.fsdecode(libraries_directory(executable)), variables.get("LD_LIBRARY_PATH")
+            variables["LD_LIBRARY_PATH"] = ":".join(filter(None, directories))
+        return replace(spec, argv=[executable, *spec.argv[1:]], environment=variables)
+
+    def _with_memory_binding(self, spec: ExecSpec, rank: int, local_id: int) -> ExecSpec:
+        binding = parse_memory_binding(self._local.program.mem_bind)
+        of_task = memory_policy.TaskMemoryBinding(binding, self._local.context.node, rank, local_id)
+        variables = memory_policy.with_binding_variables(spec.environment, binding)
+        return replace(spec, environment=variables, bind_memory=partial(memory_policy.bind_memory, of_task))
 
     def _in_snapshot(self, spec: ExecSpec) -> ExecSpec:
         """Only the script is turned to the job's snapshot. Its steps inherit its directory."""
@@ -168,15 +212,17 @@ class TaskGroup:
             if pid == 0:
                 return True
             if task := self.running.pop(pid, None):
-                ranks_by_exit.setdefault(self._exit_of(status), []).append(task.rank)
-                self._on_task_end(task, rusage)
+                self._process_usage.record_end(task.rank, rusage)
+                others = {*self._epilogs, *self._runtime.own_pids}
+                if (exit := self._task_children.on_process_end(task, self._exit_of(status), others)) is not None:
+                    ranks_by_exit.setdefault(exit, []).append(task.rank)
+                    self._on_task_end(task)
             elif epilog := self._epilogs.pop(pid, None):
                 self._start_next_epilog(epilog.task, epilog.later_epilogs)
             else:
                 self._runtime.own_pids.discard(pid)
 
-    def _on_task_end(self, task: Task, rusage: resource.struct_rusage) -> None:
-        self._process_usage.record_end(task.rank, rusage)
+    def _on_task_end(self, task: Task) -> None:
         self._stdio.on_task_end(task.rank)
         self._start_next_epilog(task, self._local.task_epilogs)
 
@@ -201,6 +247,22 @@ class TaskGroup:
                 f"Detected {kills} oom_kill {events} in StepId={step.job}.{step_label(step.id)}."
                 " Some of the step tasks have been OOM Killed."
             )
+            if self._oom_kills_step():
+                self.oom_failure = f"a process on {self._local.context.node} was killed for lack of memory"
+                self.signal_all(signal.SIGKILL)
+
+    def _oom_kills_step(self) -> bool:
+        """--oom-kill-step goes before TaskPluginParam."""
+        local = self._local
+        if local.program.oom_kill_step is not None:
+            return local.program.oom_kill_step
+        return "oomkillstep" in local.context.settings.task_plugin_parameters and not local.is_hook
+
+    def _watch_for_oom_kills(self) -> None:
+        """The kernel may kill a task's child, whose end the supervisor does not see."""
+        if self.running:
+            self._check_oom_kills()
+            self._loop.after(_OOM_CHECK_INTERVAL, self._watch_for_oom_kills)
 
     def _start_next_epilog(self, task: Task, epilogs: list[bytes]) -> None:
         if not epilogs:

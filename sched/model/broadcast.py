@@ -1,4 +1,4 @@
-"""The messages that start a broadcast of files, for sbcast and srun --bcast.
+"""The messages that start a broadcast of files, for sbcast and srun --bcast, and the names of those files.
 
 The controller only says who may write where. The files go straight from the command to a receiver on each node.
 """
@@ -6,6 +6,7 @@ The controller only says who may write where. The files go straight from the com
 from batchyard.conf.records import Record
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.messages import Rpc
+from batchyard.sched.model.step import StepKey, step_label
 
 
 class StartBroadcast(Rpc, frozen=True, tag="StartBroadcast"):
@@ -22,3 +23,14 @@ class ReceiveBroadcast(Record, frozen=True, tag="ReceiveBroadcast"):
     user: Identity  # who writes the files
     sender_uid: int  # the receiver takes files from no other user
     address: bytes
+
+
+def executable_path(bcast_path: bytes, step: StepKey, node: str) -> bytes:
+    """Where srun --bcast puts the executable. A `bcast_path` that ends in a slash is a directory."""
+    if not bcast_path.endswith(b"/"):
+        return bcast_path
+    return bcast_path + f"slurm_bcast_{step.job}.{step_label(step.step)}_{node}".encode()
+
+
+def libraries_directory(executable: bytes) -> bytes:
+    return executable + b"_libs"

@@ -8,6 +8,7 @@ from batchyard.sched.model import accounts, elastic, fairshare, reservations
 from batchyard.sched.model.calls import AnyCall
 from batchyard.sched.model.job import Identity, Job, JobRef
 from batchyard.sched.model.job_progress import LookUpPurgedJob, PurgedJobInfo
+from batchyard.sched.model.mail import ArrayOutcome
 from batchyard.sched.model.node import NodeStatus, StoreId
 from batchyard.sched.model.node_commands import AnyStepCommand, PowerDownNode
 from batchyard.sched.model.node_reports import AnyNodeReport
@@ -62,6 +63,7 @@ class SendMail(Record, frozen=True):
     job: Job
     event: str  # such as "Began"
     about: JobRef | None = None  # the job, task or array whose summary is to be the body
+    outcome: ArrayOutcome | None = None  # for a mail about the end of a whole array
 
 
 class SendNotification(Record, frozen=True):

@@ -14,31 +14,26 @@ Invariants:
 import contextlib
 import os
 import signal
-import sys
 from collections.abc import Callable
 
-import msgspec
 from msgspec.structs import replace
 
-from batchyard.client.transport.codec import encode
 from batchyard.client.transport.loop import Callback, EventLoop
 from batchyard.daemon.slurmstepd import process_tree
 from batchyard.daemon.slurmstepd.containment.devices import MASKS
 from batchyard.daemon.slurmstepd.context import NodeContext, describe_error
-from batchyard.daemon.slurmstepd.exec import ContainerToJoin, ExecSpec, TaskFds, spawn
-from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
+from batchyard.daemon.slurmstepd.exec import ContainerToJoin, ExecSpec
+from batchyard.daemon.slurmstepd.local_step import LocalStep
 from batchyard.daemon.slurmstepd.runtimes.host import HostRuntime
 from batchyard.daemon.slurmstepd.runtimes.shim_messages import ContainerReady, ShimRequest
+from batchyard.daemon.slurmstepd.service import Service
 from batchyard.sched.model import environment
 from batchyard.sched.model.container import Container
 from batchyard.sched.model.environment import Variables
 
-_SHIM = (sys.executable, "-P", "-m", "batchyard.daemon.slurmstepd.runtimes.shim")
+_SHIM = "batchyard.daemon.slurmstepd.runtimes.shim"
 _CONTAINERS_DIRECTORY = "containers"  # in the spool, with a directory for each uid
-_INTERPRETER_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")  # this Python may need them
-_SCHEDULER_PREFIXES = ("SLURM", "BATCHYARD_", "PMI_")  # no image may set such a variable
-_MAX_ANSWER = 1 << 20  # bytes
-_MAX_REASON = 1000  # characters
+_SCHEDULER_PREFIXES = ("SLURM", "BATCHYARD_", "PMI_", "PMIX_")  # no image may set such a variable
 _STOP_TIMEOUT = 60  # seconds for the shim to remove the container's files
 
 
@@ -55,8 +50,7 @@ class ContainerRuntime(HostRuntime):
         self._loop = loop
         self._container = container
         self._failure: OSError | None = None  # of `prepare`, where the node is not at fault
-        self._answer_fd: int | None = None  # the pipe from the shim, until it has answered
-        self._answer = b""
+        self._shim = Service(loop, local, ContainerReady)
         self._ready: ContainerReady | None = None
         self._is_stopping = False
 
@@ -74,13 +68,17 @@ class ContainerRuntime(HostRuntime):
         def fail(reason: str) -> None:
             on_failure(OSError(f"the container cannot be started on {self._local.context.node}: {reason}"))
 
+        def ready(answer: ContainerReady) -> None:
+            self._ready = answer
+            on_ready()
+
         try:
             self._check_allowed()
-            self._answer_fd = self._spawn_shim()
+            self.own_pids.add(self._shim.spawn(_SHIM, self._request(), self.wrap_epilog))
         except OSError as error:
             fail(describe_error(error))
             return
-        self._loop.on_readable(self._answer_fd, lambda: self._read_answer(on_ready, fail))
+        self._shim.await_answer(ready, fail)
 
     def wrap(self, spec: ExecSpec) -> ExecSpec:
         assert self._ready
@@ -97,12 +95,12 @@ class ContainerRuntime(HostRuntime):
         if self._is_stopping:
             return
         self._is_stopping = True
-        self._close_answer()
+        self._shim.close()
         self._signal_shim(signal.SIGTERM)
         self._loop.after(_STOP_TIMEOUT, lambda: self._signal_shim(signal.SIGKILL))
 
     def clean_up(self) -> None:
-        self._close_answer()
+        self._shim.close()
         super().clean_up()
 
     # The shim
@@ -114,22 +112,6 @@ class ContainerRuntime(HostRuntime):
             raise OSError("containers never run as root; submit the job as an ordinary user")
         if self._container.bundle and not self._local.context.oci:
             raise OSError("--container needs an oci.conf; --container-image does not")
-
-    def _spawn_shim(self) -> int:
-        """Returns the pipe on which it will answer."""
-        variables = {name: os.environ[name] for name in _INTERPRETER_VARIABLES if name in os.environ}
-        task = Task(0, [os.fsencode(word) for word in _SHIM], variables)
-        with contextlib.ExitStack() as stack, contextlib.ExitStack() as on_failure:
-            request = stack.enter_context(open(os.memfd_create("request"), "w+b"))
-            request.write(encode(self._request()))
-            request.seek(0)
-            reader, writer = os.pipe()
-            on_failure.callback(os.close, reader)
-            stack.callback(os.close, writer)
-            spec = self._local.service_spec(task, TaskFds(request.fileno(), writer, writer))
-            self.own_pids.add(spawn(super().wrap(spec)))
-            on_failure.pop_all()
-        return reader
 
     def _request(self) -> ShimRequest:
         local = self._local
@@ -161,26 +143,6 @@ class ContainerRuntime(HostRuntime):
         if os.getuid() == 0:
             os.chown(directory, owner.uid, owner.gid, follow_symlinks=False)
         return os.path.realpath(directory)
-
-    def _read_answer(self, on_ready: Callback, fail: Callable[[str], object]) -> None:
-        assert self._answer_fd is not None
-        if data := os.read(self._answer_fd, _MAX_ANSWER):
-            self._answer = (self._answer + data)[-_MAX_ANSWER:]
-            return
-        self._close_answer()
-        _, _, last_line = self._answer.strip().rpartition(b"\n")
-        try:
-            self._ready = msgspec.json.decode(last_line, type=ContainerReady)
-        except ValueError:
-            fail(last_line.decode(errors="backslashreplace")[:_MAX_REASON] or "its shim was killed")
-            return
-        on_ready()
-
-    def _close_answer(self) -> None:
-        if self._answer_fd is not None:
-            self._loop.on_readable(self._answer_fd, None)
-            os.close(self._answer_fd)
-            self._answer_fd = None
 
     def _signal_shim(self, number: int) -> None:
         for pid in self.own_pids:

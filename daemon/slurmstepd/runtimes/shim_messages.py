@@ -1,8 +1,4 @@
-"""What a supervisor and its shim tell each other.
-
-The shim's standard input is a file with a ShimRequest. Its other two streams are one pipe, which it closes after its
-last line: a ContainerReady as JSON, or else the reason for its failure.
-"""
+"""What a supervisor and its shim tell each other: the request and the answer of a Service (service.py)."""
 
 from batchyard.conf.records import OciConf, Record
 from batchyard.sched.model.container import Container

@@ -12,7 +12,7 @@ from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.daemon.slurmctld.rpc.dispatcher import MAX_PAYLOAD_BYTES, MAX_RPC_BYTES
 from batchyard.sched.handlers.job_control import MAX_NOTIFY_LENGTH
-from batchyard.sched.model import accounts, calls, elastic, fairshare, feed, reservations
+from batchyard.sched.model import accounts, calls, elastic, fairshare, feed, reservations, topology
 from batchyard.sched.model.calls import ControlJobs, JobAction, JobFilter, KillJobs, ListJobs, UpdateJobs
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import SUCCESS, JobKind, JobRef, JobSpec, JobState
@@ -118,6 +118,7 @@ def _(cluster):
 def _(cluster):
     for rpc in calls.Ping(), calls.ListLicenses(), calls.ReadConfig(), reservations.ListReservations():
         cluster.request(rpc)
+    cluster.request(topology.ListTopologies())
     cluster.request(accounts.ListAccounts(everything=True))
 
 

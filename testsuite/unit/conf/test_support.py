@@ -86,16 +86,16 @@ def test_a_parameter_works_exactly_if_the_code_reads_it():
     ("text", "others", "names"),
     [
         ("HealthCheckProgram=/usr/sbin/nhc\nHealthCheckInterval=300", {}, ["HealthCheckProgram"]),
-        ("PrologFlags=alloc,contain,X11", {}, ["PrologFlags=Contain", "PrologFlags=X11"]),
+        ("PrologFlags=alloc,serial,RunInJob", {}, ["PrologFlags=Serial", "PrologFlags=RunInJob"]),
         ("SchedulerParameters=bf_window=60,max_array_tasks=5", {}, ["SchedulerParameters=max_array_tasks"]),
         ("SchedulerParameters=bf_interval=-1", {}, ["SchedulerParameters=bf_interval=-1"]),
         ("JobSubmitPlugins=lua,our_own", {}, ["JobSubmitPlugins=job_submit/lua", "JobSubmitPlugins=our_own"]),
         ("JobContainerType=job_container/tmpfs", {}, ["NamespaceType=job_container/tmpfs"]),
-        ("MpiDefault=pmix_v4", {}, ["MpiDefault=pmix_v4"]),
+        ("MpiDefault=cray_shasta", {}, ["MpiDefault=cray_shasta"]),
         ("UsePAM=yes", {}, ["UsePAM"]),
         ("MemLimitEnforce=yes", {}, ["MemLimitEnforce"]),
         ("SlurmctldHost=second\nSlurmctldHost=third", {}, ["SlurmctldHost"] * 2),
-        ("TopologyPlugin=block", {}, ["TopologyPlugin=topology/block"]),
+        ("TopologyPlugin=ring", {}, ["TopologyPlugin=topology/ring"]),
         (
             "NodeName=a CoreSpecCount=2 Parameters=config_overrides",
             {},
@@ -133,7 +133,7 @@ def test_a_loss_is_an_error_until_it_is_accepted(site, text, others, names):
         ("SwitchType=switch/none\nJobCompType=jobcomp/none\nMCSPlugin=mcs/none\nMpiDefault=none", {}),
         ('HealthCheckProgram=""\nPrologFlags=""', {}),
         ("MemLimitEnforce=no\nCheckpointType=checkpoint/none", {}),
-        ("PrologFlags=Contain\nPrologFlags=Alloc", {}),
+        ("PrologFlags=Serial\nPrologFlags=Alloc", {}),
         ("SchedulerParameters==bf_continue,bf_interval=1,sched_interval=-1", {}),
         ("PreemptMode=SUSPEND,GANG\nPartitionName=p OverSubscribe=FORCE:1", {}),
         ("JobAcctGatherParams=NoShared\nTLSType=tls/s2n\nInactiveLimit=90", {}),
@@ -171,7 +171,7 @@ def test_each_value_of_a_list_has_its_own_class(site):
 
 
 def test_a_key_is_accepted_with_all_its_values(site):
-    assert losses(site("PrologFlags=Contain,X11\nAcceptLoss=PrologFlags")) == []
+    assert losses(site("PrologFlags=Serial,RunInJob\nAcceptLoss=PrologFlags")) == []
 
 
 def test_a_needless_acceptance_gets_a_warning(site):
@@ -201,7 +201,7 @@ def test_spank_plugins_are_found_through_includes(site, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["plugstack.conf", "topology.yaml"])
+@pytest.mark.parametrize("name", ["plugstack.conf", "resources.yaml"])
 def test_an_unreadable_file_is_a_loss_and_stops_no_command(site, tmp_path, name):
     (tmp_path / name).write_bytes(b"\x7fELF\0\0")
     assert losses(site()) == [name]
