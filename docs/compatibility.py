@@ -20,7 +20,7 @@ kinds:
 | no effect | An option is accepted with a warning. A field prints what Slurm prints when it is not set. |
 | refused | It is an error, because the job would run wrongly without it. |
 
-Federation, SPANK, Lua, burst buffers, heterogeneous jobs, PMIx and the C API are not supported. Of Slurm's programs
+Federation, SPANK, Lua, burst buffers and the C API are not supported. Of Slurm's programs
 there are only those below, `slurmctld`, `slurmd` and `sackd`."""
 
 

@@ -24,6 +24,7 @@ and then by name, where they apply:
     takes_context   the parser also gets the SubmitContext, such as to read a file
 """
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from string import digits
@@ -31,7 +32,7 @@ from typing import Any
 
 from batchyard.client import values
 from batchyard.client.options import Option, OptionTable, OptionValues, help_options
-from batchyard.client.submit import container, notify, parsers, retry
+from batchyard.client.submit import container, notify, parsers, retry, task_options
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.conf.records import LOG_LEVELS
 from batchyard.sched.model.container import ENGINES
@@ -44,7 +45,7 @@ _ALL_COMMANDS = (SBATCH, SALLOC, SRUN)
 
 # The first prefix of each command is the one that `*` stands for.
 _VARIABLE_PREFIXES = {SBATCH: ("SBATCH_",), SALLOC: ("SALLOC_",), SRUN: ("SLURM_", "SRUN_", "SLURMD_")}
-_PREFIXES_OF_ALL_COMMANDS = ("SLURM_HINT", "SLURM_CLUSTERS", "PYXIS_", "BATCHYARD_")
+_PREFIXES_OF_ALL_COMMANDS = ("SLURM_HINT", "SLURM_CLUSTERS", "SLURM_OOMKILLSTEP", "PYXIS_", "BATCHYARD_")
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ _TASKS_CPUS_AND_MEMORY = (
     _option("ntasks-per-core=n", "ntasks_per_core", parsers.count, "most tasks on one core", "SLURM_NTASKS_PER_CORE"),
     _option("mincpus=n", "min_cpus", parsers.count, "least CPUs on each node", job_only=True),
     _option("mem=MB", "mem_per_node", parsers.memory, "memory on each node; 0 is all of it", "*MEM_PER_NODE"),
+    _option("mem-bind=type", "mem_bind", task_options.memory_binding, "[verbose,][prefer,]none, local, rank, map_mem:list or mask_mem:list", "*MEM_BIND", aliases=("mem_bind",)),
+    _option("oom-kill-step=0|1", "oom_kill_step", values.parse_boolean, "kill the whole step when one of its processes runs out of memory", "SLURM_OOMKILLSTEP SLURM_OOM_KILL_STEP", implicit_value="1"),
     _option("mem-per-cpu=MB", "mem_per_cpu", parsers.memory, "memory for each CPU", "*MEM_PER_CPU"),
     _option("tmp=MB", "tmp_disk", parsers.memory, "least temporary disk on each node", job_only=True),
     _option("sockets-per-node=S", "sockets_per_node", parsers.count, "only nodes with this many sockets"),
@@ -233,7 +236,11 @@ _FOR_SRUN = (
     _option("pty=fd", "", parsers.count, "run task 0 in a terminal", commands=[SRUN], implicit_value="0"),
     _flag("multi-prog", "", "the operand is a file of programs, by task", commands=[SRUN]),
     _flag("debugger-test", "", "list each task's program, and launch nothing", commands=[SRUN]),
-    _option("mpi=type", "mpi", parsers.mpi_type, "pmi2, none or list; by default pmi2 only for a command linked to MPICH", "*MPI_TYPE", commands=[SRUN]),
+    _option("mpi=type", "mpi", task_options.mpi_type, "pmix, pmi2, none or list; by default pmi2 only for a command linked to MPICH", "*MPI_TYPE", commands=[SRUN]),
+    _option("bcast=path", "", os.fsencode, "copy the executable to the nodes, to this file or directory/", "*BCAST", commands=[SRUN], implicit_value=""),
+    _option("bcast-exclude=dirs", "", task_options.excluded_directories, "send no library from these directories; or NONE", "*BCAST_EXCLUDE", commands=[SRUN]),
+    _option("send-libs=yes|no", "", values.parse_boolean, "with --bcast, also copy the shared libraries", "*SEND_LIBS", commands=[SRUN], implicit_value="yes"),
+    _option("compress=type", "", task_options.compression, "with --bcast, compress on the way: lz4 or none", "*COMPRESS", commands=[SRUN], implicit_value=""),
     _option("cpu-bind=type", "cpu_bind", parsers.cpu_bind, "[verbose,]none, threads, cores, sockets, ldoms, map_cpu:list, mask_cpu:list, map_ldom:list or mask_ldom:list", "*CPU_BIND", commands=[SRUN], aliases=("cpu_bind",)),
     _option("K,kill-on-bad-exit=0|1", "kill_on_bad_exit", parsers.number_or_boolean, "end the step when any task fails", "*KILL_BAD_EXIT", commands=[SRUN], implicit_value="1"),
     _option("W,wait=secs", "wait", parsers.count, "end the step this long after its first task ends", "*WAIT", commands=[SRUN]),
@@ -254,9 +261,7 @@ _NO_EFFECT = (
     _no_effect("acctg-freq=spec", "use is sampled as JobAcctGatherFrequency says", "*ACCTG_FREQ"),
     _no_effect("profile=type", "only totals and peaks of use are kept", "*PROFILE"),
     _no_effect("cpu-freq=spec", "CPU clocks are left as they are", "SLURM_CPU_FREQ_REQ"),
-    _no_effect("mem-bind=type", "memory is not matched to CPUs", "*MEM_BIND"),
-    _no_effect("mem-update=spec", "limits are fixed at a step's start, and the kernel kills one process"),
-    _no_effect("oom-kill-step[=0|1]", "limits are fixed at a step's start, and the kernel kills one process", "SLURM_OOMKILLSTEP"),
+    _no_effect("mem-update=spec", "limits are fixed at a step's start"),
     _no_effect("network=type", "there is nothing here for it to choose", "*NETWORK"),
     _no_effect("delay-boot=minutes", "nodes are not rebooted", "*DELAY_BOOT"),
     _no_effect("S,core-spec=n", "no cores are set aside", "*CORE_SPEC"),
@@ -264,9 +269,6 @@ _NO_EFFECT = (
     _no_effect("T,threads=n", "launches need no tuning", "*THREADS", commands=[SRUN]),
     _no_effect("treewidth=n", "launches need no tuning", commands=[SRUN]),
     _no_effect("msg-timeout=secs", "launches need no tuning", commands=[SRUN]),
-    _no_effect("compress[=type]", "files are not broadcast", "*COMPRESS", commands=[SRUN]),
-    _no_effect("send-libs[=yes|no]", "files are not broadcast", "*SEND_LIBS", commands=[SRUN]),
-    _no_effect("bcast-exclude=paths", "files are not broadcast", "*BCAST_EXCLUDE", commands=[SRUN]),
 )
 _REFUSED = (
     _refused("bb=spec", "there are no burst buffers", "*BURST_BUFFER"),
@@ -284,7 +286,6 @@ _REFUSED = (
     _refused("uid=user", "submit as that user, for example with sudo -u", commands=[SBATCH]),
     _refused("gid=group", "submit as that user, for example with sudo -u", commands=[SBATCH]),
     _refused("batch=list", "the script always runs on the job's first node", "*BATCH", commands=[SBATCH]),
-    _refused("bcast[=path]", "files are not broadcast", "*BCAST", commands=[SRUN]),
     _refused("Z,no-allocate", "every step needs an allocation", commands=[SRUN]),
 )
 # fmt: on

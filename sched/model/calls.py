@@ -18,6 +18,7 @@ from batchyard.sched.model import (
     step_calls,
     topology,
 )
+from batchyard.sched.model.broadcast import StartBroadcast
 from batchyard.sched.model.job import Exit, JobRef, JobSpec
 from batchyard.sched.model.messages import Query, Rpc
 from batchyard.sched.model.resources import Count
@@ -285,6 +286,7 @@ AnyCall = (
     | CompleteAllocation
     | LookUpAllocation
     | CreateStep
+    | StartBroadcast
     | KillJobs
     | ControlJobs
     | UpdateJobs
