@@ -173,6 +173,15 @@ def test_streams_and_exits_cross_between_hosts(host):
     atf.run_command("sort -n out | uniq | cmp - in", fatal=True)
 
 
+def test_sattach_reaches_a_step_on_other_hosts():
+    command = NODE1.line("srun -N2 sh -c 'echo $SLURM_JOB_ID; read word; echo got $word'")
+    with subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as srun:
+        job = srun.stdout.readline().strip()
+        Path("word").write_text("it\n")
+        assert sorted(LOGIN.output(f"sattach {job}.0 < word").splitlines()) == [job, job, "got it", "got it"]
+        assert srun.wait() == 0
+
+
 def knowing_head_as(address):
     """A wrapper that runs a command with an /etc/hosts of its own."""
     Path(address).write_text(f"127.0.0.1 localhost\n{address} head\n")
