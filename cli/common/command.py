@@ -24,6 +24,7 @@ class Command(OptionTable):
         options_first: bool = False,
         epilogue: str = "",
         help_text: Callable[["Command"], Iterable[str]] | None = None,
+        usage_lines: Sequence[str] = (),
     ) -> None:
         super().__init__(options, options_first)
         self.name = name
@@ -31,6 +32,7 @@ class Command(OptionTable):
         self.operands = operands  # the end of the usage text
         self.epilogue = epilogue  # the last paragraph of the help
         self.help_text = help_text or format_help
+        self.usage_lines = usage_lines  # in place of the list of all options
 
     def parse(self, argv: Sequence[str], console: Console) -> CommandLine:
         """The options and the operands. The command line beats the environment."""
@@ -48,7 +50,7 @@ class Command(OptionTable):
         elif "help" in values:
             write_lines(self.help_text(self))
         elif "usage" in values:
-            write_lines(format_usage(self))
+            write_lines(self.usage_lines or format_usage(self))
         else:
             return
         raise SystemExit(0)

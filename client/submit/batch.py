@@ -152,6 +152,7 @@ def build_payload(job: BatchJob, context: SubmitContext, extra_variables: Variab
         umask=_job_umask(environ, context),
         limits=context.resource_limits,
         propagate=job.fields.get("propagate", ()),
+        oom_kill_step=job.fields.get("oom_kill_step"),
         login_environment=implies_login or "get-user-env" in job.values,
         export_rule=export_rule(export, exported, from_file | extra_variables, submission),
     )

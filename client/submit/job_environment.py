@@ -7,6 +7,7 @@ from typing import NamedTuple
 from batchyard.client.errors import Failure
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.parsers import RecordFields
+from batchyard.client.submit.task_options import inherited_variables
 from batchyard.sched.model import environment
 from batchyard.sched.model.environment import Variables
 from batchyard.sched.model.het_environment import with_het_suffix
@@ -58,7 +59,7 @@ def option_variables(fields: RecordFields) -> Variables:
         variables["SLURM_TRES_BIND"] = tres_bind
         if gpu_bindings := re.findall(r"(?:^|\+)gres/gpu:([^+]+)", tres_bind):
             variables["SLURM_GPU_BIND"] = gpu_bindings[-1]
-    return variables
+    return variables | inherited_variables(fields)
 
 
 def het_option_variables(fields_by_component: list[RecordFields]) -> Variables:

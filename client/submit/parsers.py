@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any
 
 from batchyard.client import values
+from batchyard.client.errors import Failure
 from batchyard.client.submit.context import RESOURCE_LIMITS, SubmitContext
 from batchyard.conf.records import Gres
 from batchyard.conf.values import ranges
@@ -41,15 +42,17 @@ _HINTS: dict[str, RecordFields] = {
     "multithread": {"threads_per_core": 0},
     "nomultithread": {"threads_per_core": 1},
 }
-# There are no segments or MCS labels to share by, so `topo` and `mcs` get the next stricter kind.
+# There are no MCS labels to share by, so `mcs` gets the next stricter kind.
 _EXCLUSIVE_MODES: dict[str, RecordFields] = {
     "": {"exclusive": "NODE", "exact": True},
     "exclusive": {"exclusive": "NODE", "exact": True},
     "allocation": {"exclusive": "NODE"},
-    "topo": {"exclusive": "NODE"},
+    "topo": {"exclusive": "TOPO"},
     "user": {"exclusive": "USER"},
     "mcs": {"exclusive": "USER"},
 }
+_GPU_FREQ_ITEM = r"verbose|(memory=|graphics=)?(low|medium|high|highm1|[0-9]+)"
+_LEVELS_WITHIN_NODE = ("socket_distribution", "core_distribution")
 _OPPOSITE_GRES_FLAGS = (("enforce-binding", "disable-binding"), ("one-task-per-sharing", "multiple-tasks-per-sharing"))
 
 
@@ -186,14 +189,16 @@ def extra_node_info(text: str) -> RecordFields:
 
 
 def distribution(text: str, context: SubmitContext) -> RecordFields:
-    """Only the first level, over nodes, chooses anything: within a node CPUs are always taken in order."""
+    """NODES[:SOCKETS[:CORES]][,pack]. The later levels say which of a node's CPUs each task is bound to."""
     levels, *flags = text.lower().split(",")
     if levels in ("pack", "nopack"):
         flags = [levels]
         levels = "*"
     over_nodes, *within_node = levels.split(":")
-    for level in within_node:
-        values.one_of("*", "block", "cyclic", "fcyclic")(level)
+    if len(within_node) > len(_LEVELS_WITHIN_NODE):
+        raise ValueError("it has at most three levels")
+    parse_level = values.one_of("*", "block", "cyclic", "fcyclic")
+    by_level = dict(zip(_LEVELS_WITHIN_NODE, map(parse_level, within_node), strict=False))
     method, _, size = over_nodes.partition("=")
     method = values.one_of("*", "block", "cyclic", "arbitrary", "plane")(method)
     pack = None
@@ -207,6 +212,7 @@ def distribution(text: str, context: SubmitContext) -> RecordFields:
         "distribution_text": text,
         "plane_size": plane_size,
         "pack": pack,
+        **{field: by_level.get(field, "").strip("*") for field in _LEVELS_WITHIN_NODE},
     }
 
 
@@ -261,11 +267,17 @@ def tres_bind(text: str) -> str:
 
 
 def gpu_bind(text: str) -> str:
-    return tres_bind(f"gres/gpu:{text}")
+    try:
+        return tres_bind(f"gres/gpu:{text}")
+    except ValueError as error:  # scripts match this wording, which is not that of other options
+        raise Failure(str(error), f"Invalid --gpu-bind argument: {text}") from None
 
 
 def gpu_freq(text: str) -> str:
-    return f"gpu:{values.parse_text(text)}"
+    if not all(re.fullmatch(_GPU_FREQ_ITEM, item, re.I) for item in text.split(",")):
+        advice = "write [memory=]low, medium, high, highm1 or a number of MHz"
+        raise Failure(f"Invalid --gpu-freq argument: gpu:{text}", advice)
+    return f"gpu:{text}"
 
 
 def licenses(text: str) -> RecordFields:

@@ -34,7 +34,8 @@ from batchyard.sched.model.node import CONTROLLER
 from batchyard.sched.model.node_commands import LaunchStep
 from batchyard.sched.model.payload import Payload
 from batchyard.sched.model.resources import GpuFraction, NodeAllocation
-from batchyard.sched.model.step import BATCH_STEP, HOOKS, INTERACTIVE_STEP, PROLOG_STEP, step_number
+from batchyard.sched.model.step import BATCH_STEP, EXTERN_STEP, HOOKS, INTERACTIVE_STEP, PROLOG_STEP, step_number
+from batchyard.sched.model.topology import TopologyAddress
 
 _decode_program = decoder(Program)
 _RUN_EACH_ARGUMENT = 'for program do "$program" || exit; done'
@@ -56,8 +57,10 @@ class LocalStep:
         self.context = context
         self.job = launch.job
         self.step = launch.step
+        self._topology_address = launch.topology_addresses.get(context.node, TopologyAddress())
         self.is_batch = self.step.id == BATCH_STEP
         self.is_hook = self.step.id in HOOKS  # the administrator's prolog or epilog
+        self.is_extern = self.step.id == EXTERN_STEP
         self.directory = context.step_directory(self.step.key)
         self.node_id = self.step.nodes.index(context.node)
         self.layout = self.step.layout  # of all its components, if the step is heterogeneous
@@ -73,6 +76,9 @@ class LocalStep:
         if self.is_hook:
             self.program = Program(work_dir=b"/")
             self.tasks = [self._hook_task()]
+        elif self.is_extern:
+            self.program = Program(work_dir=b"/")
+            self.tasks = []
         elif self.is_batch:
             payload = Payload.of(launch.blobs)
             self.script = payload.script
@@ -209,6 +215,8 @@ class LocalStep:
         program = self.program
         variables["SLURM_PROCID"] = str(rank)
         variables["SLURM_LOCALID"] = str(local_id)
+        if "SLURM_STEP_GPUS" in variables:  # as in Slurm, it names only the GPUs that the task is bound to
+            variables["SLURM_STEP_GPUS"] = global_ids(self.context.devices, binding.gres)
         if program.pmi:
             variables["PMI_RANK"] = str(rank)
             variables["PMI_SIZE"] = str(self.layout.ntasks)
@@ -257,6 +265,7 @@ class LocalStep:
 
     def _batch_task(self, node_environment: Variables, het_components: Sequence[Job]) -> Task:
         variables = node_environment | environment.allocation_variables(self.job)
+        variables["SLURM_CPUS_ON_NODE"] = str(self.allocation.usable_cpu_count)
         variables |= environment.step_id_variables(BATCH_STEP)
         variables |= het_variables(het_components, self.context.settings.cluster_name)
         variables = self._with_device_variables(variables, self._gres, assigned={})
@@ -305,8 +314,7 @@ class LocalStep:
             "SLURM_NODEID": str(distinct_nodes.index(context.node)),
             "SLURM_CPUS_ON_NODE": str(self.allocation.cpu_count),
             "SLURM_GTIDS": ",".join(map(str, self.step.ranks[self.node_id])),
-            "SLURM_TOPOLOGY_ADDR": ".".join((*context.switches, context.node)),
-            "SLURM_TOPOLOGY_ADDR_PATTERN": "switch." * len(context.switches) + "node",
+            **self._topology_address.variables(context.node),
         }
         if context.host_aliases:
             variables["HOSTALIASES"] = context.host_aliases

@@ -30,7 +30,10 @@ from batchyard.sched.state.dependencies import FAILED, MET, UNKNOWN, DependencyS
 from batchyard.sched.state.pending_queue import JobClassKey, SortKey
 from batchyard.sched.state.timeline import FOREVER
 
-_HOLDS_WITH_OWN_REASON = (PendingReason.HELD_AFTER_PROLOG_FAILURE, PendingReason.RESERVATION_DELETED)
+_HOLDS_WITH_OWN_REASON = (
+    PendingReason.HELD_AFTER_PROLOG_FAILURE,
+    PendingReason.RESERVATION_DELETED,
+)
 _PARTITION_STATE_REASONS = {"DOWN": PendingReason.PARTITION_DOWN, "INACTIVE": PendingReason.PARTITION_INACTIVE}
 
 
@@ -100,6 +103,7 @@ def _next_time(cluster: ClusterState, times: Iterable[float | None]) -> float | 
 def _keep_out_of_queue(cluster: ClusterState, job: Job, reason: str) -> None:
     cluster.queue.remove(job.id)
     job.reason = reason
+    job.blocked_reason = reason
 
 
 def _assess(cluster: ClusterState, job: Job) -> _Eligibility | None:

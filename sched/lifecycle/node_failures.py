@@ -1,6 +1,6 @@
 """What happens when a node stops responding, reboots or has its devices changed under its jobs."""
 
-from batchyard.sched.lifecycle import job_transitions
+from batchyard.sched.lifecycle import job_transitions, resize
 from batchyard.sched.lifecycle.job_transitions import RequeueCause
 from batchyard.sched.lifecycle.node_transitions import NodeTransition, transition, update_status
 from batchyard.sched.lifecycle.step_results import on_step_result
@@ -71,14 +71,26 @@ def return_to_service(cluster: ClusterState, node: Node, slurmd_restarted: bool)
 def end_jobs_on_node(cluster: ClusterState, node: Node, requeue_delay: float = 0) -> None:
     """End or requeue the jobs of a node that is down. If the node does not respond, its steps are given up as lost."""
     for job in [cluster.jobs[job_id] for job_id in node.job_uids]:
-        if job.active and not _survives_loss_of(job, node):
-            if requeue_delay:
-                job.not_before = cluster.now + requeue_delay
-            cause = node.status.reason or "it is being powered down"
-            _fail_job(cluster, job, node, f"is down: {cause}")
+        if not _runs_on(job, node):
+            continue
+        cause = node.status.reason or "it is being powered down"
+        if _survives_loss_of(job, node):
+            cluster.effects.append(
+                LogEvent(f"goes on without {node.name}, which is down: {cause}", job.id, cluster.now)
+            )
+            resize.remove_nodes(cluster, job, [node.name])
+            continue
+        if requeue_delay:
+            job.not_before = cluster.now + requeue_delay
+        _fail_job(cluster, job, node, f"is down: {cause}")
     if not node.responding:
         for key in sorted(node.steps, key=step_order):
             give_up_step(cluster, node.name, key, "is down")
+
+
+def _runs_on(job: Job, node: Node) -> bool:
+    """A node that a job has given up still lists the job, until the job's steps and epilog there have ended."""
+    return job.active and node.name in job.nodes
 
 
 def _survives_loss_of(job: Job, node: Node) -> bool:
@@ -120,6 +132,6 @@ def adopt_device_ids(cluster: ClusterState, node: Node) -> None:
     node.displaced_jobs = affected & {key.job for key in node.steps}
     for job_id in sorted(affected):
         job = cluster.jobs[job_id]
-        if job.active:
+        if _runs_on(job, node):
             _fail_job(cluster, job, node, "has other devices than it had")
     update_status(cluster, node, device_ids=node.status.device_ids if node.displaced_jobs else reported)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from batchyard.conf import accelerators
-from batchyard.conf.records import Device, Gres, PartitionConf
+from batchyard.conf.records import Device, Gres
 from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.conf.values.sizes import format_amount
@@ -19,7 +19,7 @@ from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.container import Container
 from batchyard.sched.model.filenames import DEV_NULL, follows_earlier_output
 from batchyard.sched.model.job import Exit, Job, JobKind
-from batchyard.sched.model.node_access import exclusive_mode, oversubscribe_mode
+from batchyard.sched.model.mpi_variables import without_mpi_variables
 from batchyard.sched.model.resources import GpuFraction, ResourceRequest, Resources
 from batchyard.sched.model.sluid import sluid
 from batchyard.sched.model.step import BATCH_STEP, INTERACTIVE_STEP, Step, step_number
@@ -78,7 +78,6 @@ _JOB_PREFIXES = (
     "SRUN_DEBUG",
     MPS_PERCENTAGE,
     *_DEVICE_PREFIXES,
-    *PMI_VARIABLES,
 )
 _NUMERIC_STEP_IDS = {BATCH_STEP: -5, INTERACTIVE_STEP: -6}  # as in Slurm
 _YEAR = 365 * 86400  # seconds; a job without a time limit is said to end this long after its start
@@ -98,7 +97,7 @@ def without_job_variables(environ: Variables) -> Variables:
     """Leave out what an enclosing job has set, so that a job that is submitted from it starts afresh."""
     if "SLURM_JOB_ID" not in environ:
         return environ
-    environ = memory_fraction.undo(environ)
+    environ = without_mpi_variables(memory_fraction.undo(environ))
     kept = {name: value for name, value in environ.items() if not name.startswith(_JOB_PREFIXES)}
     kept.pop("ENVIRONMENT", None)
     return kept
@@ -152,10 +151,13 @@ def job_variables(job: Job, cluster_name: str) -> Variables:
         "SLURM_JOB_RESERVATION": job.reservation,
         "SLURM_JOB_LICENSES": format_licenses(job.licenses),
         "SLURM_JOB_PARTITION": job.partition,
+        "SLURM_JOB_EXCLUSIVE": job.exclusive,
+        "SLURM_JOB_OVERSUBSCRIBE": job.oversubscribe,
+        "SLURM_JOB_SEGMENT_SIZE": spec.request.segment_size or None,
         "SLURM_JOB_NODELIST": nodes,
         "SLURM_NODELIST": nodes,
         "SLURM_JOB_NUM_NODES": len(job.placement),
-        "SLURM_JOB_CPUS_PER_NODE": ranges.format_repeats(on_node.cpu_count for on_node in job.placement),
+        "SLURM_JOB_CPUS_PER_NODE": ranges.format_repeats(on_node.usable_cpu_count for on_node in job.placement),
         "SLURM_JOB_START_TIME": int(job.start_time),
         "SLURM_JOB_END_TIME": int(job.time_limit_end or job.start_time + _YEAR),
         "SLURM_RESTART_COUNT": job.run or None,
@@ -175,14 +177,6 @@ def job_variables(job: Job, cluster_name: str) -> Variables:
             "SLURM_ARRAY_TASK_STEP": stride if len(spec.array) == 1 else 1,
         }
     return _as_variables(values)
-
-
-def node_access_variables(job: Job, partition: PartitionConf | None) -> Variables:
-    """These depend on the job's partition, so only the controller can work them out."""
-    return {
-        "SLURM_JOB_EXCLUSIVE": exclusive_mode(job.spec.request, partition),
-        "SLURM_JOB_OVERSUBSCRIBE": oversubscribe_mode(job.spec.request, partition),
-    }
 
 
 def request_variables(request: ResourceRequest) -> Variables:
@@ -217,7 +211,7 @@ def allocation_variables(job: Job) -> Variables:
         ntasks = sum(tasks_per_node)
     else:  # as many as would fit, which is what mpirun wants to know
         cpus_per_task = request.cpus_per_task or 1
-        tasks_per_node = [max(1, on_node.cpu_count // cpus_per_task) for on_node in job.placement]
+        tasks_per_node = [max(1, on_node.usable_cpu_count // cpus_per_task) for on_node in job.placement]
         ntasks = None
     variables = request_variables(request) | _count_variables(tasks_per_node, ntasks)
     return variables | _container_variables(job.spec.container)
@@ -314,12 +308,7 @@ def _count_variables(tasks_per_node: list[int], ntasks: int | None) -> Variables
 
 def _exports_ntasks(request: ResourceRequest) -> bool:
     return bool(
-        request.ntasks
-        or request.layout
-        or request.ntasks_per_node
-        or request.ntasks_per_socket
-        or request.ntasks_per_gpu
-        or (request.gres_per_task and request.gres_per_job)
+        request.ntasks or request.layout or request.ntasks_per_node or request.ntasks_per_gpu or request.gres_per_task
     )
 
 
