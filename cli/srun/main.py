@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console, write_lines
-from batchyard.cli.srun import asynchronous, het_groups
+from batchyard.cli.srun import asynchronous, het_groups, mpi
 from batchyard.cli.srun.launch import SrunComponent, run_step
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.cli.srun.step_records import SrunInvocation
@@ -62,7 +62,7 @@ def main(argv: list[str], console: Console) -> int:
     given = command_lines[0].values
     COMMAND.exit_if_help_requested(given)
     if given.get("mpi") == "list":
-        write_lines(["MPI plugin types are...", "\tnone", "\tpmi2"])
+        write_lines(mpi.type_list())
         return 0
     if "jobid" in given and str(given["jobid"].id) != context.environ.get("SLURM_JOB_ID"):
         # The variables of the job that srun runs in say nothing about the job that it was given.

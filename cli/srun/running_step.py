@@ -14,7 +14,7 @@ import time
 from functools import partial
 
 from batchyard.cli.common.console import Console
-from batchyard.cli.srun.pmi import PmiServer
+from batchyard.cli.srun import mpi
 from batchyard.cli.srun.step_subscription import StepSubscription
 from batchyard.cli.srun.streams import LocalStreams, window_size
 from batchyard.cli.srun.supervisors import InputForwarder, SupervisorConnections
@@ -64,7 +64,8 @@ class RunningStep:
         self._name = f"StepId={step_id}"
         self._node_of_rank = {rank: node for node, ranks in enumerate(layout.ranks) for rank in ranks}
         self._input = InputForwarder(streams[0], supervisors, len(layout.nodes))
-        self._pmi = PmiServer(step_id, tuple(layout.ranks_by_node.values()), self._send_pmi, self._on_mpi_abort)
+        mpi_type = values.get("mpi", settings.mpi_default)
+        self._pmi = mpi.process_manager(mpi_type, step_id, layout, self._send_pmi, self._on_mpi_abort)
 
         self._tasks = TaskStates(self._node_of_rank)
         self._is_terminating = False  # srun has told the supervisors to end the tasks
@@ -90,6 +91,8 @@ class RunningStep:
         for step in steps:
             if self._tasks.running and step.failure:
                 self._console.error(f"Task launch or run for {self._name} failed: {step.failure}")
+        if self._pmi.abort_status:  # the other ranks were only killed for that
+            return Exit(self._pmi.abort_status % 256 or 1)
         # The step may fail though no task did: for memory, or for a full disk.
         exit = worst_exit(self._tasks.worst_exit, *(step.exit for step in steps))
         if self._tasks.running or self._output_failed:
@@ -142,6 +145,7 @@ class RunningStep:
                 self._input.acknowledge(node)
             case step_io.TasksEnded(ranks, exit):
                 self._on_tasks_ended(node, ranks, exit)
+                self._pmi.on_ranks_ended(ranks)
             case step_io.SupervisorNotice(text):
                 self._console.say_unprefixed(f"slurmstepd: error: {text}")
         self._last_message_time = time.monotonic()
@@ -200,8 +204,10 @@ class RunningStep:
             self._announce_abort()
             self._kill()
 
-    def _on_mpi_abort(self, rank: int) -> None:
-        self._console.error(f"task {rank} aborted the MPI job")
+    def _on_mpi_abort(self, reason: str) -> None:
+        if self._is_terminating or self._is_aborted:
+            return
+        self._console.error(reason)
         self._loop.after(0.1, self._terminate)  # the task first gets the chance to exit with its own code
 
     # To the supervisors

@@ -4,24 +4,17 @@ srun listens on an abstract Unix socket, and each supervisor connects to it and 
 Supervisors on other hosts reach the same socket through an encrypted tunnel.
 """
 
-import errno
 import os
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
-
-from msgspec.structs import replace
 
 from batchyard.cli.srun.streams import LocalStreams
 from batchyard.client.transport import step_io
-from batchyard.client.transport.channel import Channel, accept_connections, host_id, listen, peer_credentials
+from batchyard.client.transport.channel import Channel, accept_connections, peer_credentials
 from batchyard.client.transport.codec import decoder
+from batchyard.client.transport.listener import listen_for_nodes
 from batchyard.client.transport.loop import EventLoop
-from batchyard.client.transport.program import SrunAddress, TunnelAddress
 from batchyard.conf.records import Settings
-
-if TYPE_CHECKING:
-    from batchyard.client.transport.tunnel import LocalAddress
 
 OnMessage = Callable[[int, step_io.ToSrun], object]
 OnClose = Callable[[int], object]
@@ -36,15 +29,10 @@ class SupervisorConnections:
         self.channels: dict[int, Channel] = {}  # the open ones, by node
         self.ever_connected: set[int] = set()
         self._loop = loop
-        self._listener = _listen_on_random_number()
-        this_host = host_id()
-        tunnel = None
-        if settings.controller_port and set(hosts) != {this_host}:
-            tunnel = start_tunnel(step_io.srun_address(self._listener.number), settings)
-        self.srun_address = SrunAddress(this_host, self._listener.number, os.urandom(16), tunnel)
+        self._listener, self.srun_address = listen_for_nodes(settings, hosts)
 
     def start(self, on_message: OnMessage, on_close: OnClose) -> None:
-        accept_connections(self._loop, self._listener.sock, lambda sock: self._accept(sock, on_message, on_close))
+        accept_connections(self._loop, self._listener, lambda sock: self._accept(sock, on_message, on_close))
 
     def send(self, node: int, message: step_io.FromSrun) -> None:
         if channel := self.channels.get(node):
@@ -118,46 +106,3 @@ class InputForwarder:
         self._is_reading = False
         self._unacknowledged = set(self._supervisors.channels)
         self._supervisors.broadcast(step_io.TaskInput(data, task=self._task))
-
-
-class _NumberedListener(NamedTuple):
-    sock: socket.socket
-    number: int  # in the socket's name; tasks are told it as if it were a port
-
-
-def _listen_on_random_number() -> _NumberedListener:
-    while True:
-        number = 1024 + int.from_bytes(os.urandom(2)) % (65536 - 1024)
-        try:
-            return _NumberedListener(listen(step_io.srun_address(number)), number)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-
-
-def start_tunnel(local_address: "LocalAddress", settings: Settings) -> TunnelAddress:
-    """Let the step's other hosts reach a socket of this one."""
-    from batchyard.client.transport import tunnel  # brings in ZeroMQ, which no step on one host needs
-
-    address = _address_towards_controller(settings)
-    if _is_loopback(settings.controller_address) or not _is_loopback(address):
-        return tunnel.start_tunnel_server(local_address, address, settings.srun_port_range)
-    # This is the controller's host, and /etc/hosts gives its name a loopback address, as Debian's does with 127.0.1.1.
-    # The nodes know the name by another address, so srun listens on all, like the controller, and gives them the name.
-    any_address = "::" if ":" in address else "0.0.0.0"
-    started = tunnel.start_tunnel_server(local_address, any_address, settings.srun_port_range)
-    return replace(started, address=settings.controller_address)
-
-
-def _address_towards_controller(settings: Settings) -> str:
-    """The address by which this host reaches the controller, which the nodes can therefore reach too. Sends nothing."""
-    addresses = socket.getaddrinfo(settings.controller_address, settings.controller_port, type=socket.SOCK_DGRAM)
-    family, _type, _protocol, _name, controller = addresses[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(controller)
-        own_address, *_ = probe.getsockname()
-        return str(own_address)
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address in ("::1", "localhost")

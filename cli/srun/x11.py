@@ -5,8 +5,8 @@ import re
 import subprocess
 from collections.abc import Mapping
 
-from batchyard.cli.srun.supervisors import start_tunnel
 from batchyard.client.errors import Failure
+from batchyard.client.transport.listener import start_tunnel
 from batchyard.client.transport.program import SrunAddress, X11Display
 from batchyard.conf.records import Settings
 

@@ -13,7 +13,8 @@ from batchyard.conf.files.key_table import ConfLine, Key, KeyTable, ParsedValue,
 from batchyard.conf.files.policy_keys import CPUS_PER_GPU, POLICY_KEYS, scheduler_parameter_fields
 from batchyard.conf.files.power import POWER_KEYS
 from batchyard.conf.files.problems import ConfReport, FilePosition
-from batchyard.conf.files.support import WORKS, harmless, loss, same_support
+from batchyard.conf.files.support import harmless, same_support
+from batchyard.conf.files.task_keys import TASK_KEYS
 from batchyard.conf.files.value_types import (
     FALSE_WORDS,
     GPU_FRACTION,
@@ -110,7 +111,6 @@ _ENFORCE_PART_LIMITS = choice(
     synonyms=dict.fromkeys(TRUE_WORDS, "ANY") | dict.fromkeys(FALSE_WORDS, "NO"),
 )
 _GRES_TYPES = ValueType(lambda text: tuple(map(normalize_gres_name, split_list(text))))
-_MPI_TYPE = ValueType(lambda text: text.lower().removeprefix("mpi/"))
 _PRIVATE_DATA = choice_list(
     "none", "accounts", "cloud", "events", "jobs", "nodes", "partitions", "reservations", "usage", "users"
 )._replace(format=",".join)
@@ -120,7 +120,6 @@ _RLIMITS = choice_list(
 _SCRIPT_PATH = ValueType(lambda text: (text,) if text else ())  # a tuple, so that repeats of the key add up
 _SELECT_TYPE = choice("select/cons_tres", "select/linear")._replace(respell=respelling(cons_res="select/cons_tres"))
 
-_NO_PMIX = loss("srun serves only PMI-1 and PMI-2, so a program that needs this one starts as separate ranks or fails")
 _PRIVATE_DATA_SUPPORT = {
     "cloud": harmless("cloud nodes are always shown"),
     "events": harmless("sacctmgr lists no events"),
@@ -176,7 +175,6 @@ _GENERAL_KEYS = [
         note="ours: the smallest part of a GPU that a job may ask for",
     ),
     Key("MinJobAge", _SECONDS_OR_MAX, "300", "min_job_age"),
-    Key("MpiDefault", _MPI_TYPE, "", "mpi_default", support=_NO_PMIX, values=same_support("none pmi2", WORKS)),
     Key("OverTimeLimit", number_or_unlimited(" min"), "0", "over_time_limit"),
     Key("PrivateData", _PRIVATE_DATA, "none", "private_data", values=_PRIVATE_DATA_SUPPORT, is_list=True),
     Key("Prolog", _SCRIPT_PATH, "", "prolog", repeats=True),
@@ -249,7 +247,7 @@ _METRICS_KEYS = [
     Key("MetricsType", _METRICS_TYPE._replace(format=lambda name: name or NULL), "", "metrics_type"),
 ]
 
-_ALL_KEYS = [*_GENERAL_KEYS, *POLICY_KEYS, *POWER_KEYS, *_METRICS_KEYS, *IGNORED_KEYS]
+_ALL_KEYS = [*_GENERAL_KEYS, *POLICY_KEYS, *POWER_KEYS, *_METRICS_KEYS, *IGNORED_KEYS, *TASK_KEYS]
 SETTINGS = KeyTable("slurm.conf", "", *sorted(_ALL_KEYS, key=lambda key: key.name.lower()))
 
 # Daemons change their working directory, so a relative path in one of these fields starts from that of slurm.conf.

@@ -20,12 +20,14 @@ from batchyard.daemon.common import link, programs
 from batchyard.daemon.common.forkserver import ForkServerManager
 from batchyard.daemon.common.process import FatalError, log, read_conf
 from batchyard.daemon.common.summarizer import Summarizer
+from batchyard.daemon.slurmd.broadcast import BroadcastReceivers
 from batchyard.daemon.slurmd.controller_connection import ControllerConnection
 from batchyard.daemon.slurmd.definition import NodeOptions, find_node, own_node, with_node
 from batchyard.daemon.slurmd.gpu_monitor import GpuMonitor
 from batchyard.daemon.slurmd.inventory import HardwareInventory
 from batchyard.daemon.slurmd.node_setup import enforced_constraints, make_context
 from batchyard.daemon.slurmd.spool import Spool, end_orphan_tasks
+from batchyard.sched.model.broadcast import ReceiveBroadcast
 from batchyard.sched.model.node import DeviceId, NodeFacts
 from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, NodeCommand, PowerDownNode
 from batchyard.sched.model.node_reports import Heartbeat, NodeDisconnected, NodeRegistered
@@ -125,6 +127,7 @@ class NodeAgent(HostAgent):
         self._spool = Spool(loop, self._context, self._controller.send, self._controller.register)
         self._gpu_monitor = GpuMonitor(loop, self._inventory, self._spool, self._context, self._controller.send)
         self._summarizer = Summarizer(loop, self._controller.send)
+        self._broadcast_receivers = BroadcastReceivers(name)
         self._spool.start_slurmstepd()
         self._warn_of_shortfalls()
 
@@ -132,6 +135,8 @@ class NodeAgent(HostAgent):
         match message:
             case PowerDownNode():
                 programs.run_in_background(message.argv, {"SLURM_NODE_NAME": self._name}, message.timeout)
+            case ReceiveBroadcast():
+                self._broadcast_receivers.start(message)
             case NodeCommand():
                 self._handle_step_command(message)
             case link.TimestampedCommand():

@@ -47,6 +47,7 @@ from batchyard.daemon.slurmstepd.context import (
     spool_failure,
     step_directory_name,
 )
+from batchyard.daemon.slurmstepd.pmix.directory import remove_pmix_directory
 from batchyard.sched.model.job import Exit
 from batchyard.sched.model.node import NodeFacts
 from batchyard.sched.model.node_commands import AckResult, AnyStepCommand, LaunchStep
@@ -213,6 +214,7 @@ class Spool:
             self._loop.after(_KILL_INTERVAL, partial(self._kill_lost_step, key))
             return
         confinement.remove()
+        remove_pmix_directory(self._context.step_directory(key))
         self._finish(StepResult(key, Exit(1), lost=True, failure=f"its supervisor on {self._context.node} was lost"))
 
     # Ending
