@@ -48,6 +48,7 @@ sdiag output at {req_time}
 Data since      {req_time_start}
 *******************************************************
 Server thread count:  {server_thread_count}
+RPC queue enabled:    0
 Agent queue size:     {agent_queue_size}
 Agent count:          {agent_count}
 Agent thread count:   {agent_thread_count}
@@ -72,6 +73,14 @@ schedule_cycle_total?\tMean depth cycle:  {schedule_cycle_mean_depth}
 \tCycles per minute: {schedule_cycle_per_minute}
 \tLast queue length: {schedule_queue_length}
 
+Main scheduler exit:
+\tEnd of job queue:{schedule_exit[end_job_queue]:2}
+\tHit default_queue_depth:{schedule_exit[default_queue_depth]:2}
+\tHit sched_max_job_start:{schedule_exit[max_job_start]:2}
+\tBlocked on licenses:{schedule_exit[licenses]:2}
+\tHit max_rpc_cnt:{schedule_exit[max_rpc_cnt]:2}
+\tTimeout (max_sched_time):{schedule_exit[max_sched_time]:2}
+
 Backfilling stats
 \tTotal backfilled jobs (since last slurm start): {bf_backfilled_jobs}
 \tTotal backfilled jobs (since last stats cycle start): {bf_last_backfilled_jobs}
@@ -89,6 +98,14 @@ bf_cycle_counter?\tDepth Mean (try depth): {bf_depth_mean_try}
 bf_cycle_counter?\tQueue length mean: {bf_queue_len_mean}
 \tLast table size: {bf_table_size}
 bf_cycle_counter?\tMean table size: {bf_table_size_mean}
+
+Backfill exit
+\tEnd of job queue:{bf_exit[end_job_queue]:2}
+\tHit bf_max_job_start:{bf_exit[bf_max_job_start]:2}
+\tHit bf_max_job_test:{bf_exit[bf_max_job_test]:2}
+\tSystem state changed:{bf_exit[state_changed]:2}
+\tHit table size limit (bf_node_space_size):{bf_exit[bf_node_space_size]:2}
+\tTimeout (bf_max_time):{bf_exit[bf_max_time]:2}
 
 Latency for 1000 calls to gettimeofday(): {gettimeofday_latency} microseconds
 """

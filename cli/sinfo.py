@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
-from batchyard.cli.common.console import Console
+from batchyard.cli.common.console import Console, write_lines
 from batchyard.cli.common.layouts import parse_sort_order
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.options import Option, OptionValues, help_options
 from batchyard.client.values import parse_list, parse_nodes
+from batchyard.client.views.escaping import printable
 from batchyard.client.views.field import Field, FieldTable, SortField, sort_rows
 from batchyard.client.views.fields.node import APPROXIMATE_FIELDS, NODE_GROUP_FIELDS, TOTAL_FIELDS, starred_name
-from batchyard.client.views.node_view import NodeGroup, NodeView, base_state, parse_node_state_filter
+from batchyard.client.views.node_states import base_state, parse_node_state_filter
+from batchyard.client.views.node_view import NodeGroup, NodeView
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.node import NodeInfo
 
@@ -25,17 +27,23 @@ class _ListingStyle(NamedTuple):
     sort: str
 
 
+_DEFAULT_SORT = "#P,-t"
 _SUMMARY_FORMAT = "%{P}P %.5a %.10l %.16F %N"
 # If several of these options are given, the first here counts.
 _STYLES_BY_OPTION = {
     "summarize": _ListingStyle(_SUMMARY_FORMAT, _SUMMARY_FORMAT, "#P"),
     "Node": _ListingStyle("%{N}N %.6D %.{P}P %6t", "%{N}N %.6D %.{P}P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E", "N"),
-    "list-reasons": _ListingStyle("%20E %9u %19H %N", "%20E %12U %19H %6t %N", "E"),
+    "list-reasons": _ListingStyle("%20E %9u %19H %N", "%20E %12U %19H %6t %N", _DEFAULT_SORT),
 }
 _DEFAULT_STYLE = _ListingStyle(
-    "%{P}P %.5a %.10l %.6D %.6t %N", "%{P}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %.11i %N", "#P,-t"
+    "%{P}P %.5a %.10l %.6D %.6t %N", "%{P}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %.11i %N", _DEFAULT_SORT
 )
 _MIN_NAME_WIDTH = 9
+# Nodes share an entry of the JSON if they agree in these fields. It has the others as lists, ranges or totals.
+_JSON_GROUP_FIELDS = (
+    *("PartitionName", "StateComplete", "AllocMem", "Comment", "Extra", "Features", "features_act", "Gres", "GresUsed"),
+    *("MemSpecLimit", "Reason", "Reservation", "TimeStamp", "User", *APPROXIMATE_FIELDS),
+)
 
 COMMAND = Command(
     "sinfo",
@@ -66,6 +74,8 @@ COMMAND = Command(
 def main(argv: list[str], console: Console) -> int:
     values, operands = query.parse(COMMAND, argv, console)
     query.refuse_operands(operands)
+    if console.verbosity > 0:
+        write_lines(_option_lines(values, console.verbosity))
 
     def listing() -> list[str]:
         if "reservation" in values:
@@ -79,13 +89,40 @@ def main(argv: list[str], console: Console) -> int:
     return query.print_repeatedly(values, listing)
 
 
+def _option_lines(values: OptionValues, verbosity: int) -> list[str]:
+    """What --verbose prints first."""
+
+    def flag(option: str) -> str:
+        return "true" if option in values else "false"
+
+    shown = {
+        "dead": flag("dead"),
+        "exact": int("exact" in values),
+        "format": values.get("format") or values.get("Format") or "(null)",
+        "iterate": values.get("iterate", 0),
+        "long": flag("long"),
+        "no_header": flag("noheader"),
+        "node_format": flag("Node"),
+        "nodes": hostlist.compress(values.get("nodes", ())) or "n/a",
+        "partition": ",".join(values.get("partition", ())) or "n/a",
+        "responding": flag("responding"),
+        "states": values["states"].text if "states" in values else "(null)",
+        "sort": values.get("sort", "(null)"),
+        "summarize": flag("summarize"),
+        "verbose": verbosity,
+    }
+    rule = "-" * 29
+    return [rule, *(printable(f"{name:<11} = {value}") for name, value in shown.items()), rule, ""]
+
+
 def _list_nodes(context: CommandContext, argv: list[str]) -> list[str]:
     values = context.values
     partitions = _selected_partitions(context)
     if "json" in values:
         from batchyard.client.views.data_parser.nodes import dump_node_groups
 
-        groups = _group_into_lines(partitions, list(NODE_GROUP_FIELDS), values)
+        groups = _group_into_lines(partitions, [NODE_GROUP_FIELDS[name] for name in _JSON_GROUP_FIELDS], values)
+        groups = sort_rows(groups, _sort_order("N" if "Node" in values else _DEFAULT_SORT, context))
         return context.json_lines(["sinfo", *argv], dump_node_groups(groups, context))
     style = next((style for option, style in _STYLES_BY_OPTION.items() if option in values), _DEFAULT_STYLE)
     default_format = style.long_format if "long" in values else style.format
@@ -102,16 +139,17 @@ def _name_width(names: Iterable[str]) -> int:
 
 
 def _node_filters(values: OptionValues) -> Iterator[Callable[[NodeInfo], bool]]:
-    if "states" in values:
-        yield values["states"]
-    elif not values.get("future"):
+    states = values.get("states")
+    if states:
+        yield states.matches
+    if not (values.get("future") or (states and states.asks_for("FUTURE"))):
         yield lambda node: base_state(node) != "FUTURE"
     if "list-reasons" in values:
-        yield parse_node_state_filter("down,drain,fail")
+        yield parse_node_state_filter("down,drain,fail").matches
     if "dead" in values:
-        yield parse_node_state_filter("no_respond")
+        yield parse_node_state_filter("no_respond").matches
     if "responding" in values:
-        yield parse_node_state_filter("~no_respond")
+        yield parse_node_state_filter("~no_respond").matches
     if names := set(values.get("nodes", ())):
         yield lambda node: node.conf.name in names
 

@@ -1,122 +1,22 @@
-"""Nodes as they are shown: the names of their states, their resources, and the groups that sinfo makes of them."""
+"""Nodes as they are shown: their resources, and the groups that sinfo makes of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from batchyard.client.values import parse_list
 from batchyard.client.views.context import ViewContext, user_name
+from batchyard.client.views.node_states import accepts_jobs, is_busy
+from batchyard.client.views.node_states import base_state as base_state
+from batchyard.client.views.node_states import sinfo_state as sinfo_state
 from batchyard.client.views.resources import format_gres_detail, gres_name, nonzero_tres, unbilled_tres
 from batchyard.conf.accelerators import DEVICE_NAMES
 from batchyard.conf.records import Amount, Gres, Hardware, Labels, PartitionConf
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.conf.values.labels import ACCELERATOR
-from batchyard.sched.model.node import NodeInfo
+from batchyard.sched.model.node import NodeInfo, power_setting
 from batchyard.sched.model.resources import GresAllocation, device_capacity
-from batchyard.sched.model.tres import TresCounts, sum_tres
-
-# The states that sinfo shows, with their compact forms, in the order in which it sorts them.
-NODE_STATE_CODES = {
-    "unknown": "unk",
-    "blocked": "block",
-    "down": "down",
-    "idle": "idle",
-    "allocated": "alloc",
-    "mixed": "mix",
-    "future": "futr",
-    "completing": "comp",
-    "drained": "drain",
-    "draining": "drng",
-    "fail": "fail",
-    "failing": "failg",
-    "inval": "inval",
-    "maint": "maint",
-    "reserved": "resv",
-}
-# The character that sinfo puts after the state, by flag. The first that applies is shown.
-_STATE_SUFFIXES = {
-    "POWERING_UP": "#",
-    "POWERING_DOWN": "%",
-    "POWERED_DOWN": "~",
-    "POWER_DOWN": "!",
-    "NOT_RESPONDING": "*",
-}
-_OTHER_FLAGS = (
-    *("DRAIN", "CLOUD", "BLOCKED", "PLANNED", "RESERVED", "MAINTENANCE", "REBOOT_ISSUED", "REBOOT_REQUESTED"),
-    *("DYNAMIC_FUTURE", "DYNAMIC_NORM", "POWER_UP"),
-)
-_FLAG_ALIASES = {"NO_RESPOND": "NOT_RESPONDING", "RESV": "RESERVED", "MAINT": "MAINTENANCE", "PLND": "PLANNED"}
-# Every word that `sinfo --states` takes, and the state or flag that it stands for.
-_STATE_WORDS = (
-    {code.upper(): name.upper() for name, code in NODE_STATE_CODES.items()}
-    | {name.upper(): name.upper() for name in (*NODE_STATE_CODES, *_STATE_SUFFIXES, *_OTHER_FLAGS)}
-    | _FLAG_ALIASES
-)
-
-
-def base_state(node: NodeInfo) -> str:
-    """The node's state without its flags."""
-    return node.state[0]
-
-
-def is_busy(node: NodeInfo) -> bool:
-    return base_state(node) in ("ALLOCATED", "MIXED") or "COMPLETING" in node.state
-
-
-def accepts_jobs(node: NodeInfo) -> bool:
-    return base_state(node) in ("IDLE", "MIXED", "ALLOCATED") and {"DRAIN", "FAIL"}.isdisjoint(node.state)
-
-
-def sinfo_state(node: NodeInfo) -> str:
-    """The one word of NODE_STATE_CODES that says most about the node's state and flags."""
-    base = base_state(node)
-    if "INVALID_REG" in node.state:
-        return "inval"
-    if "DRAIN" in node.state:
-        return "draining" if is_busy(node) else "drained"
-    if "FAIL" in node.state:
-        return "failing" if is_busy(node) else "fail"
-    if "MAINTENANCE" in node.state and base in ("IDLE", "UNKNOWN"):
-        return "maint"
-    if "RESERVED" in node.state and base == "IDLE" and not is_busy(node):
-        return "reserved"
-    if "BLOCKED" in node.state and base == "IDLE" and not is_busy(node):
-        return "blocked"
-    if "COMPLETING" in node.state and base != "DOWN":
-        return "completing"
-    return base.lower()
-
-
-def sinfo_state_suffix(node: NodeInfo) -> str:
-    if "MAINTENANCE" in node.state and sinfo_state(node) != "maint":
-        return "$"
-    for flag, suffix in _STATE_SUFFIXES.items():
-        if flag in node.state:
-            return suffix
-    return ""
-
-
-def parse_node_state_filter(text: str) -> Callable[[NodeInfo], bool]:
-    """Makes a test from a list such as `idle,~down` (any of them) or `down+drain` (all of them)."""
-    combine = all if "+" in text or "&" in text else any
-    terms = parse_list(text.upper().replace("+", ",").replace("&", ","))
-    if not terms or "ALL" in terms:
-        return lambda _: True
-    conditions = []
-    for term in terms:
-        word = term.lstrip("~")
-        if word not in _STATE_WORDS:
-            raise ValueError(f'Bad state string: "{word}"; the states are {", ".join(sorted(_STATE_WORDS))}')
-        conditions.append((_STATE_WORDS[word], not term.startswith("~")))
-
-    def matches(node: NodeInfo) -> bool:
-        states = {*node.state, sinfo_state(node).upper()}
-        if base_state(node) == "MIXED":
-            states.add("ALLOCATED")
-        return combine((state in states) == wanted for state, wanted in conditions)
-
-    return matches
+from batchyard.sched.model.tres import TresCounts, sum_tres, to_accounting_tres, weighted_billing
 
 
 class NodeView(Struct, gc=False):
@@ -151,7 +51,17 @@ class NodeView(Struct, gc=False):
 
     @property
     def configured_tres(self) -> TresCounts:
-        return _configured_tres([self.node], node_count=0)  # Slurm gives a node no `node` TRES
+        counts = _configured_tres([self.node], node_count=0)  # Slurm gives a node no `node` TRES
+        return _with_billing(counts, self._partitions, self.context)
+
+    @property
+    def suspend_time(self) -> float:
+        return power_setting("suspend_time", self.node.conf, self._partitions, self.context.configuration.settings)
+
+    @property
+    def _partitions(self) -> list[PartitionConf]:
+        known = self.context.partitions
+        return [known[name] for name in self.node.partitions if name in known]
 
     @property
     def used_tres(self) -> TresCounts:
@@ -205,7 +115,18 @@ def _configured_tres(nodes: Sequence[NodeInfo], node_count: int) -> TresCounts:
 
 def partition_tres(partition: PartitionConf, context: ViewContext) -> TresCounts:
     members = [node for node in context.node_listing.nodes if partition.name in node.partitions]
-    return _configured_tres(members, len(members))
+    return _with_billing(_configured_tres(members, len(members)), [partition], context)
+
+
+def _with_billing(counts: TresCounts, partitions: Iterable[PartitionConf], context: ViewContext) -> TresCounts:
+    """With the highest billing that the TRESBillingWeights of any of the partitions give."""
+    unbilled = to_accounting_tres(unbilled_tres(counts))
+    billings = [
+        weighted_billing(unbilled, partition.billing_weights, context.configuration.settings.priority_flags)
+        for partition in partitions
+        if partition.billing_weights
+    ]
+    return nonzero_tres(counts | {"billing": int(max(billings))}) if billings else counts
 
 
 class StateCounts(NamedTuple):

@@ -75,6 +75,7 @@ class Diagnostics:
             now=now,
             period=deepcopy(counts.period(now)),
             ever_backfilled=counts.ever_backfilled,
+            ever_backfilled_components=counts.ever_backfilled_components,
             pending=pending,
             running=running,
             threads=len(os.listdir("/proc/self/task")),

@@ -21,7 +21,7 @@ from batchyard.sched.model.bitmaps import lowest_bits, union
 from batchyard.sched.model.elastic import RunPowerProgram
 from batchyard.sched.model.events import LogEvent, SendToNode
 from batchyard.sched.model.job import Job, JobKind
-from batchyard.sched.model.node import POWER_DOWN_REQUESTS, PowerRequest, PowerState
+from batchyard.sched.model.node import POWER_DOWN_REQUESTS, PowerRequest, PowerState, power_setting
 from batchyard.sched.model.node_commands import PowerDownNode
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node import Node
@@ -196,16 +196,9 @@ def _can_power_down_now(node: Node) -> bool:
 
 
 def _node_setting(cluster: ClusterState, node: Node, name: str) -> float:
-    """SuspendTime, SuspendTimeout or ResumeTimeout: the node's own, or its partitions' highest, or the cluster's."""
-    if name == "suspend_time" and node.conf.suspend_time is not None:
-        return node.conf.suspend_time
     node_table = cluster.node_table
-    of_partitions = []
-    for partition in node_table.partitions.values():
-        seconds = getattr(partition, name)
-        if seconds is not None and node_table.partition_nodes[partition.name] & node.bit:
-            of_partitions.append(seconds)
-    return float(max(of_partitions, default=getattr(cluster.settings, name)))
+    partitions = (node_table.partitions[each] for each, nodes in node_table.partition_nodes.items() if nodes & node.bit)
+    return power_setting(name, node.conf, partitions, cluster.settings)
 
 
 def _excluded_from_suspension(cluster: ClusterState, idle: list[Node]) -> int:

@@ -23,6 +23,7 @@ REASONS: dict[PendingReason, tuple[LineSource, ...]] = {
     PendingReason.HELD_BY_USER: (Line(BECAUSE, "it is held"), _WHEN_RELEASED),
     PendingReason.HELD_BY_ADMIN: (ineligible.admin_hold, _WHEN_RELEASED),
     PendingReason.HELD_AFTER_PROLOG_FAILURE: (ineligible.launch_failure, _WHEN_RELEASED),
+    PendingReason.HELD_AFTER_REQUEUE: (Line(BECAUSE, "it was held when it was requeued"), _WHEN_RELEASED),
     PendingReason.RESERVATION_DELETED: (
         Line(BECAUSE, "it was held when its reservation ended, and would now run outside it"),
         _WHEN_RELEASED,

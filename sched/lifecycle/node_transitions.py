@@ -210,8 +210,9 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
     else:
         base = "UNKNOWN"
     should_respond = node.power is PowerState.ON and not node.future and (has_registered or node.missed_heartbeats > 0)
+    has_room = base in ("IDLE", "MIXED") and node.usable
     flags = {
-        "BLOCKED": not node.job_uids and any(nodes & node.bit for nodes in cluster.node_table.blocked_by_job.values()),
+        "BLOCKED": base == "IDLE" and any(nodes & node.bit for nodes in cluster.node_table.blocked_by_job.values()),
         "CLOUD": node.conf.state == "CLOUD",
         "COMPLETING": bool(node.orphan_steps) or any(is_completing),
         "DRAIN": status.drain or status.power_request is PowerRequest.ASAP,
@@ -220,6 +221,7 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
         "FAIL": status.fail,
         "MAINTENANCE": any("MAINT" in reservation.flags for reservation in reservations),
         "RESERVED": bool(reservations),
+        "PLANNED": has_room and any(each.nodes & node.bit for each in cluster.timeline.reservations.values()),
         "POWER_DOWN": status.power_request in POWER_DOWN_REQUESTS,
         "POWER_UP": status.power_request is PowerRequest.UP,
         "POWERED_DOWN": node.power is PowerState.OFF,

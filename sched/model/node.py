@@ -1,10 +1,11 @@
 """Nodes, as they are stored and shown."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import field
 
-from batchyard.conf.records import Device, Labels, LaunchTemplate, NodeConf, Record, Settings
+from batchyard.conf.records import Device, Labels, LaunchTemplate, NodeConf, PartitionConf, Record, Settings
 from batchyard.sched.model.messages import StoredEntry
 from batchyard.sched.model.resources import GresAllocation
 from batchyard.sched.model.telemetry import GpuUtilization
@@ -24,6 +25,14 @@ def heartbeat_interval(settings: Settings) -> float:
 def is_personal(settings: Settings) -> bool:
     """Whether the cluster serves one user, and so must share its machine with whatever else runs there."""
     return "owner_only" in settings.controller_parameters
+
+
+def power_setting(name: str, node: NodeConf, partitions: Iterable[PartitionConf], settings: Settings) -> float:
+    """SuspendTime, SuspendTimeout or ResumeTimeout: the node's own, or its partitions' highest, or the cluster's."""
+    if name == "suspend_time" and node.suspend_time is not None:
+        return node.suspend_time
+    of_partitions = [getattr(partition, name) for partition in partitions if getattr(partition, name) is not None]
+    return float(max(of_partitions, default=getattr(settings, name)))
 
 
 class PowerState(StrEnum):

@@ -20,6 +20,7 @@ class PendingReason(StrEnum):
     HELD_BY_USER = "JobHeldUser"
     HELD_BY_ADMIN = "JobHeldAdmin"
     HELD_AFTER_PROLOG_FAILURE = "launch_failed_requeued_held"
+    HELD_AFTER_REQUEUE = "job_requeued_in_held_state"
     RESERVATION_DELETED = "ReservationDeleted"  # it was held when its reservation ended
     DEPENDENCY = "Dependency"
     DEPENDENCY_NEVER_SATISFIED = "DependencyNeverSatisfied"

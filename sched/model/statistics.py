@@ -112,6 +112,7 @@ class Statistics(Answer, frozen=True, tag="Statistics"):
     longest_pause: LoopPause = LoopPause()  # of the last RECENT_SECONDS
     costliest_pause: LoopPause = LoopPause()  # of the last RECENT_SECONDS, by CPU time
     unsent_messages: int = 0  # mails and notifications that are queued or under way
+    ever_backfilled_components: int = 0  # of heterogeneous jobs; they count in `ever_backfilled` too
 
 
 AnyCall = ReadStatistics | ResetStatistics

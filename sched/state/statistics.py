@@ -15,6 +15,7 @@ class StatisticsCollector:
         # Reads a clock in nanoseconds. The core has none, so this gives 0 unless whoever runs the core replaces it.
         self.stopwatch: Callable[[], int] = int
         self.ever_backfilled = 0  # since the controller's start; no reset clears it
+        self.ever_backfilled_components = 0  # those of them that are components of heterogeneous jobs
         self.reset(now)
 
     def reset(self, now: float) -> None:

@@ -3,14 +3,8 @@
 from batchyard.client.views.data_parser.document import JsonObject, optional_number
 from batchyard.sched.model.statistics import RpcTotals, Statistics
 
-# These are always 0. There are no agents, slurmdbd or heterogeneous jobs, and no scheduling pass has these limits.
-_ALWAYS_ZERO = (
-    "agent_queue_size",
-    "agent_count",
-    "agent_thread_count",
-    "dbd_agent_queue_size",
-    "bf_backfilled_het_jobs",
-)
+# These are always 0. There are no agents and no slurmdbd, and no scheduling pass has these limits.
+_ALWAYS_ZERO = "agent_queue_size", "agent_count", "agent_thread_count", "dbd_agent_queue_size"
 _NO_MAIN_EXITS = "default_queue_depth", "max_rpc_cnt", "max_sched_time", "licenses"
 _NO_BACKFILL_EXITS = "bf_max_job_test", "bf_max_time", "bf_node_space_size", "state_changed"
 _NO_QUEUES = dict.fromkeys(("queued", "dropped", "cycle_last", "cycle_max"), 0)
@@ -50,6 +44,7 @@ def dump_statistics(stats: Statistics) -> JsonObject:
         "jobs_running": stats.running,
         "job_states_ts": optional_number(stats.now),
         "bf_backfilled_jobs": stats.ever_backfilled,
+        "bf_backfilled_het_jobs": stats.ever_backfilled_components,
         "bf_last_backfilled_jobs": period.backfilled,
         "bf_cycle_counter": backfill.count,
         "bf_cycle_mean": backfill.time_mean,

@@ -4,10 +4,12 @@ A group has every field of its partition and of its nodes, and some totals of it
 """
 
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 from batchyard.client.views.field import Field, FieldTable, TimeField, duration_field, time_field, unset_field
-from batchyard.client.views.node_view import NODE_STATE_CODES, NodeGroup, NodeView, sinfo_state, sinfo_state_suffix
+from batchyard.client.views.node_states import NODE_STATE_CODES, sinfo_state, sinfo_state_suffix, state_sort_key
+from batchyard.client.views.node_view import NodeGroup, NodeView
 from batchyard.client.views.resources import SizeFormat, format_devices
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.values import hostlist
@@ -23,12 +25,12 @@ def _long_state(view: NodeView) -> str:
     return sinfo_state(view.node) + sinfo_state_suffix(view.node)
 
 
-def _state_order(view: NodeView) -> tuple[int, str]:
-    return list(NODE_STATE_CODES).index(sinfo_state(view.node)), sinfo_state_suffix(view.node)
+def _state_order(view: NodeView) -> tuple[int, ...]:
+    return state_sort_key(view.node)
 
 
-def _cpu_load(view: NodeView) -> float | None:
-    return view.node.facts.load if view.is_registered else None
+def _suspend_time(view: NodeView) -> int | None:
+    return None if view.suspend_time == inf else int(view.suspend_time)
 
 
 def _free_memory(view: NodeView) -> int | None:
@@ -83,7 +85,7 @@ NODE_FIELDS: FieldTable[NodeView] = FieldTable(
     Field("Comment", "COMMENT", lambda v: v.node.status.comment),
     Field("Cores", "CORES", lambda v: v.node.conf.hardware.cores_per_socket, "Y"),
     Field("CPUs", "CPUS", lambda v: v.node.conf.hardware.cpus, "c"),
-    Field("CPUsLoad", "CPU_LOAD", _cpu_load, "O", "N/A", "{:.2f}".format),
+    Field("CPUsLoad", "CPU_LOAD", lambda v: v.node.facts.load, "O", "0.00", "{:.2f}".format),
     Field("Disk", "TMP_DISK", lambda v: v.node.conf.hardware.tmp_disk, "d"),
     Field("Extra", "EXTRA", lambda v: v.node.status.extra),
     Field("Features", "AVAIL_FEATURES", lambda v: ",".join(v.node.conf.hardware.features), "f"),
@@ -119,10 +121,12 @@ NODE_FIELDS: FieldTable[NodeView] = FieldTable(
     # Only `scontrol show node` and JSON have these.
     Field("AllocTRES", "", lambda v: SizeFormat().tres(v.used_tres), unset=""),
     Field("Arch", "", lambda v: v.node.facts.arch),
+    unset_field("AveWatts", "", "0"),
     Field("Boards", "", lambda v: v.node.conf.hardware.boards),
     time_field("BootTime", "", lambda v: v.node.facts.boot_time, unset="None"),
     Field("CfgTRES", "", lambda v: SizeFormat().tres(v.configured_tres)),
     Field("CPUAlloc", "", lambda v: v.node.used_cpus),
+    unset_field("CurrentWatts", "", "0"),
     Field("InstanceId", "", lambda v: v.node.status.instance_id),
     Field("InstanceType", "", lambda v: v.node.status.instance_type),
     time_field("LastBusyTime", "", lambda v: v.node.last_busy, unset="Unknown"),
@@ -135,6 +139,7 @@ NODE_FIELDS: FieldTable[NodeView] = FieldTable(
     time_field("ResumeAfterTime", "", lambda v: v.node.status.resume_time, unset="None"),
     time_field("SlurmdStartTime", "", lambda v: v.node.facts.start_time, unset="None"),
     Field("StampedReason", "", _reason_with_user_and_time),
+    Field("SuspendTime", "", _suspend_time, unset="INFINITE"),
     Field("Topology", "", lambda v: v.node.conf.topology),
     Field("StateFlags", "", lambda v: "+".join(v.node.state)),
 )
@@ -154,7 +159,7 @@ def _job_size(partition: PartitionConf) -> str:
 
 PARTITION_FIELDS: FieldTable[PartitionConf] = FieldTable(
     Field("AllocNodes", "ALLOCNODES", lambda p: hostlist.compress(p.alloc_nodes), "S", "all"),
-    Field("Available", "AVAIL", lambda p: p.state.lower()[:5], "a"),
+    Field("Available", "AVAIL", lambda p: p.state.lower(), "a"),
     duration_field("DefaultTime", "DEFAULTTIME", lambda p: p.default_time, "L", "n/a"),
     Field("Groups", "GROUPS", lambda p: ",".join(p.allow_groups), "g", "all"),
     Field("MaxCPUsPerNode", "MAX_CPUS_PER_NODE", lambda p: p.max_cpus_per_node, "B", "UNLIMITED"),
@@ -171,17 +176,19 @@ PARTITION_FIELDS: FieldTable[PartitionConf] = FieldTable(
 
 # Where a group's nodes differ in one of these fields, the line shows `MIN+` for the first and `MIN-MAX` for the second.
 _SHOWN_AS_MINIMUM = ("Cores", "CPUs", "Disk", "Memory", "Sockets", "Threads", "Weight")
-_SHOWN_AS_RANGE = ("CPUsLoad", "FreeMem", "Port")
+_SHOWN_AS_RANGE = ("CPUsLoad", "FreeMem")
 # Nodes that differ only in these fields share a line, unless --exact is given.
-APPROXIMATE_FIELDS = (*_SHOWN_AS_MINIMUM, *_SHOWN_AS_RANGE, "SocketCoreThread", "Version")
+APPROXIMATE_FIELDS = (*_SHOWN_AS_MINIMUM, *_SHOWN_AS_RANGE, "Port", "SocketCoreThread", "Version")
 # These fields sum a group up, and so never divide nodes into groups.
 TOTAL_FIELDS = ("CPUsState", "NodeAI", "NodeAIOT", "NodeList", "Nodes")
+# For a partition without nodes. Any other field is shown as unset.
+_TEXT_WITHOUT_NODES = dict.fromkeys((*_SHOWN_AS_MINIMUM, "AllocMem", "FreeMem"), "0") | {"NodeAddr": "", "NodeHost": ""}
 
 
 def _group_text(field: Field[NodeView], group: NodeGroup) -> str:
     """The text of a node's field for a whole group."""
     if not group.members:
-        return "0" if field.name in (*_SHOWN_AS_MINIMUM, "AllocMem") else field.unset
+        return _TEXT_WITHOUT_NODES.get(field.name, field.unset)
     if field.name not in _SHOWN_AS_MINIMUM + _SHOWN_AS_RANGE:
         return field.text(group.members[0])
     minimum = field.text(min(group.members, key=field.sort_key))

@@ -6,24 +6,34 @@ from typing import Literal, NamedTuple, TypeVar
 
 from batchyard.daemon.slurmctld.metrics.exposition import MIB, Gauge
 from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.resolved_request import minimum_resources
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, batches
 
 K = TypeVar("K", bound=Hashable)
 
-_STATES = {  # by the suffix of their gauges' names
+_STATES = {  # by the suffix of their gauges' names; as in Slurm, a state that no job here takes has a gauge too
+    "bootfail": "BOOT_FAIL",
     "cancelled": "CANCELLED",
     "completed": "COMPLETED",
     "completing": "COMPLETING",
     "configuring": "CONFIGURING",
     "deadline": "DEADLINE",
+    "expediting": "EXPEDITING",
     "failed": "FAILED",
+    "fed_requeued": "REQUEUE_FED",
     "node_failed": "NODE_FAIL",
     "outofmemory": "OUT_OF_MEMORY",
     "pending": "PENDING",
+    "powerup_node": "POWER_UP_NODE",
     "preempted": "PREEMPTED",
+    "requeued": "REQUEUED",
+    "resizing": "RESIZING",
+    "revoked": "REVOKED",
     "running": "RUNNING",
+    "signaling": "SIGNALING",
+    "stageout": "STAGE_OUT",
     "suspended": "SUSPENDED",
     "timeout": "TIMEOUT",
 }
@@ -39,7 +49,9 @@ class JobTotals:
     def __init__(self) -> None:
         self.by_state: dict[str, int] = defaultdict(int)
         self.held = 0
+        self.started = 0
         self.finished = 0
+        self.beyond_node_limit = 0  # pending for their partition's MinNodes or MaxNodes
         self.pending_gpus = 0.0  # that the jobs which are not held ask for
         self.pending_sizes: set[tuple[int, int, bool]] = set()  # the fields of _PendingSize, in cheaper tuples
         # What the jobs hold.
@@ -53,7 +65,10 @@ class JobTotals:
         self.by_state[job.shown_state] += count
         if job.state is JobState.PENDING:
             self._add_pending(job, count)
-        elif job.finished:
+            return
+        if job.placement:
+            self.started += count
+        if job.finished:
             self.finished += count
         else:
             self._add_allocation(job)
@@ -61,6 +76,8 @@ class JobTotals:
     def _add_pending(self, job: Job, count: int) -> None:
         minimum = minimum_resources(job.spec.request)
         self.pending_sizes.add((minimum.nodes, max(minimum.nodes, job.spec.request.max_nodes), bool(job.held)))
+        if job.reason == PendingReason.PARTITION_NODE_LIMIT:
+            self.beyond_node_limit += count
         if job.held:
             self.held += count
         elif minimum.gres:
@@ -106,6 +123,7 @@ JOB_GAUGES: list[Gauge[JobTotals]] = [
     Gauge("slurm_{}jobs", "Jobs in the controller's memory", lambda jobs: sum(jobs.by_state.values())),
     *(_state_gauge(suffix, state) for suffix, state in _STATES.items()),
     Gauge("slurm_{}jobs_hold", "Pending jobs that are held", lambda jobs: jobs.held),
+    Gauge("slurm_{}jobs_started", "Jobs that have started, also those that have ended", lambda jobs: jobs.started),
     Gauge("slurm_{}jobs_finished", "Jobs that have ended, in any way", lambda jobs: jobs.finished),
     Gauge("slurm_{}jobs_cpus_alloc", "CPUs that jobs hold", lambda jobs: jobs.cpus),
     Gauge("slurm_{}jobs_gpus_alloc", "GPUs that jobs hold", lambda jobs: jobs.gpus),
@@ -115,7 +133,12 @@ JOB_GAUGES: list[Gauge[JobTotals]] = [
         "batchyard_{}jobs_gpus_pending", "GPUs that pending jobs ask for, unless held", lambda jobs: jobs.pending_gpus
     ),
 ]
-JOB_SIZE_GAUGES = [
+JOB_SIZE_GAUGES: list[Gauge[JobTotals]] = [
+    Gauge(
+        "slurm_{}jobs_wait_part_node_limit",
+        "Pending jobs that are beyond the partition's limits on nodes",
+        lambda jobs: jobs.beyond_node_limit,
+    ),
     _size_gauge("min", with_held=True),
     _size_gauge("min", with_held=False),
     _size_gauge("max", with_held=True),

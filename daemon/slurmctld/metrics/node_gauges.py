@@ -14,27 +14,36 @@ from batchyard.sched.model.node import NodeInfo
 
 _STATES = {  # by the suffix of their gauges' names
     "alloc": "ALLOCATED",
+    "blocked": "BLOCKED",
     "cloud": "CLOUD",
     "completing": "COMPLETING",
     "down": "DOWN",
     "drain": "DRAIN",
     "drained": "DRAINED",
     "draining": "DRAINING",
+    "dyn_future": "DYNAMIC_FUTURE",
     "dyn_normal": "DYNAMIC_NORM",
+    "external": "EXTERNAL",
     "fail": "FAIL",
     "future": "FUTURE",
     "idle": "IDLE",
+    "invalid_reg": "INVALID_REG",
     "maint": "MAINTENANCE",
     "mixed": "MIXED",
     "noresp": "NOT_RESPONDING",
+    "planned": "PLANNED",
     "power_down": "POWER_DOWN",
     "power_up": "POWER_UP",
     "powered_down": "POWERED_DOWN",
     "powering_down": "POWERING_DOWN",
     "powering_up": "POWERING_UP",
+    "reboot_issued": "REBOOT_ISSUED",
+    "reboot_req": "REBOOT_REQUESTED",
     "resv": "RESERVED",
     "unknown": "UNKNOWN",
 }
+# Slurm spells these otherwise for a partition. Both spellings are served.
+_PARTITION_STATES = {"cg": "COMPLETING", "no_resp": "NOT_RESPONDING", "reboot_requested": "REBOOT_REQUESTED"}
 _BUSY_STATES = frozenset({"ALLOCATED", "MIXED", "COMPLETING"})
 
 
@@ -133,5 +142,6 @@ NODE_STATE_GAUGES: list[Gauge[NodeTotals]] = [
 ]
 NODE_GAUGES: list[Gauge[NodeAmounts]] = [Gauge(name, help, attrgetter(field)) for field, name, _, help in _AMOUNTS]
 PARTITION_GAUGES: list[Gauge[NodeTotals]] = [
-    Gauge(name, help, attrgetter(f"sum.{field}")) for field, _, name, help in _AMOUNTS
+    *(_state_gauge(suffix, state) for suffix, state in _PARTITION_STATES.items()),
+    *(Gauge(name, help, attrgetter(f"sum.{field}")) for field, _, name, help in _AMOUNTS),
 ]

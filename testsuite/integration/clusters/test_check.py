@@ -34,7 +34,7 @@ def test_each_line_has_a_label_and_the_verdict_comes_last():
 
 def test_the_line_that_check_suggests_makes_the_conf_usable():
     Path("plugstack.conf").write_text("required /lib/site.so\n")
-    lossy = "PrologFlags=Alloc,Contain\nHealthCheckProgram=/bin/true\n"
+    lossy = "PrologFlags=Alloc,Serial\nHealthCheckProgram=/bin/true\n"
     code, lines = check(lossy, "-q")
     assert (code, len(lines)) == (1, 5)
     code, lines = check(lossy + lines[-2].split()[-1], "-q")
