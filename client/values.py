@@ -17,7 +17,7 @@ from batchyard.sched.model.step import SPECIAL_STEPS, component_step_id, step_la
 _JOB_REF = re.compile(
     rf"(?:(?P<sluid>{SLUID_PATTERN})|"
     r"(?P<id>\d{1,10})(?:_(?P<tasks>\d+|\*|\[[^]]+])|\+(?P<het_offset>\d{1,3}))?)"
-    r"(?:\.(?:(?P<special_step>batch|interactive)|(?P<step>\d{1,9})(?:\+(?P<step_offset>\d{1,3}))?))?",
+    r"(?:\.(?:(?P<special_step>batch|interactive|extern)|(?P<step>\d{1,9})(?:\+(?P<step_offset>\d{1,3}))?))?",
     re.ASCII,
 )
 _SPECIAL_STEP_IDS = {label: step_id for step_id, label in SPECIAL_STEPS.items()}

@@ -12,7 +12,7 @@ from batchyard.sched.model.node import CONTROLLER, PowerState
 from batchyard.sched.model.reasons import NO_REASON
 from batchyard.sched.model.resize import placement_before
 from batchyard.sched.model.resources import Resources
-from batchyard.sched.model.step import HOOKS, step_number
+from batchyard.sched.model.step import HOOKS, StepPhase, step_number
 from batchyard.sched.policy.oversubscribe import jobs_per_cpu
 from batchyard.sched.policy.sched_classes import partition_rules
 from batchyard.sched.state.allocation import JobAllocation
@@ -70,7 +70,7 @@ def _check_steps(cluster: ClusterState, job: Job, allocation: JobAllocation) -> 
     assert allocation.steps or not job.completing, "a job that is over must be waiting for something"
     assert job.active or not allocation.pending_steps
     for step in allocation.steps.values():
-        assert step.unfinished_nodes
+        assert bool(step.unfinished_nodes) != (step.phase is StepPhase.PENDING)
         assert step_number(step.id) < job.next_step_id
         assert step.run == job.run
         assert all(name == CONTROLLER or _holds_node(job, name) for name in step.unfinished_nodes)

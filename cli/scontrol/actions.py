@@ -1,18 +1,20 @@
 """scontrol's subcommands on jobs and on the controller, other than show and update."""
 
 import os
+import re
 import sys
 import time
 
 from batchyard.cli.common.console import write_lines
 from batchyard.cli.common.interactive import match_abbreviation, unsupported
 from batchyard.cli.common.query import CommandContext
-from batchyard.cli.scontrol.session import CommandRejected, ScontrolSession, parse_job_list
+from batchyard.cli.scontrol.session import CommandRejected, KeyValue, ScontrolSession, parse_job_list
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.values import parse_text
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.job_selection import exact_ref
+from batchyard.conf.records import LOG_LEVELS
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import format_duration, format_time
 from batchyard.conf.version import SLURM_VERSION
@@ -23,10 +25,11 @@ from batchyard.sched.model.calls import (
     NotifyJobs,
     ReadPayload,
     Reconfigure,
+    SetLogLevel,
     Shutdown,
 )
 from batchyard.sched.model.job import JobRef
-from batchyard.sched.model.replies import PayloadReply, Refused
+from batchyard.sched.model.replies import JobErrors, PayloadReply, Refused
 
 _POLL_INTERVAL = 0.2  # seconds
 
@@ -36,13 +39,16 @@ def control_jobs(action: JobAction, session: ScontrolSession, words: list[str]) 
     targets: list[JobRef] = []
     ids = []
     incomplete_only = False
+    special_exit = False
     for word in words:
         key, equals, value = word.partition("=")
         key = key.lower()
         if key == "incomplete" and action in (JobAction.REQUEUE, JobAction.REQUEUE_HOLD):
             incomplete_only = True
-        elif equals and key == "state":
-            raise unsupported(word, "use plain requeuehold, which holds the job as PENDING")
+        elif equals and key == "state" and action is JobAction.REQUEUE_HOLD:
+            if value.lower() not in ("specialexit", "se"):
+                raise CommandRejected(f"Invalid input: {word}", "The only state is SpecialExit")
+            special_exit = True
         elif equals and key in ("name", "jobname"):
             targets += session.jobs_named(parse_text(value))
         elif equals and key in ("job", "jobid"):
@@ -52,13 +58,16 @@ def control_jobs(action: JobAction, session: ScontrolSession, words: list[str]) 
     if ids or not targets:
         targets += parse_job_list(ids)
     if incomplete_only:
-        active_jobs = session.list_jobs(JobFilter(tuple(targets), states=("RUNNING", "SUSPENDED"))).jobs
+        active_jobs = session.list_jobs(JobFilter(tuple(targets), states=("CONFIGURING", "RUNNING", "SUSPENDED"))).jobs
         targets = [exact_ref(job) for job in active_jobs]
-    session.change_jobs(ControlJobs(tuple(targets), action))
+    session.change_jobs(ControlJobs(tuple(targets), action, special_exit))
 
 
 def notify(session: ScontrolSession, words: list[str]) -> None:
-    session.change_jobs(NotifyJobs(parse_job_list(words[:1]), parse_text(" ".join(words[1:]))))
+    rpc = NotifyJobs(parse_job_list(words[:1]), parse_text(" ".join(words[1:])))
+    with session.reported_as("job notify failure"):
+        for _, refusal in session.context().rpc.call(rpc, JobErrors).failures:
+            raise Refused(refusal.message, refusal.detail)
 
 
 def list_completing(session: ScontrolSession, _: list[str]) -> None:
@@ -77,7 +86,9 @@ def wait_job(session: ScontrolSession, words: list[str]) -> None:
         jobs = session.list_jobs(JobFilter((ref,))).jobs
         # An array's id matches all its records. The one that has that very id stands for it, while it exists.
         job = min(jobs, key=lambda job: job.id != ref.id, default=None)
-        if not job or job.finished or job.completing:
+        if not job:
+            raise Failure(f"Problem running job {words[0]}", level="")
+        if job.finished or job.completing:
             raise Failure(f"Job {words[0]} no longer running", level="")
         if job.active and not job.awaiting_prolog:
             session.console.info(f"Nodes are ready for job {words[0]}")
@@ -139,6 +150,34 @@ def ping(session: ScontrolSession, _: list[str]) -> None:
 
 def reconfigure(session: ScontrolSession, _: list[str]) -> None:
     session.send(Reconfigure(), "slurm_reconfigure error")
+
+
+def set_debug(session: ScontrolSession, words: list[str]) -> None:
+    given, *options = words
+    levels_by_number = {str(number): name for number, name in enumerate(LOG_LEVELS)}
+    level = levels_by_number.get(given, given.lower())
+    if level not in LOG_LEVELS:
+        raise CommandRejected(f"invalid debug level: {given}")
+    nodes = _parse_nodes_option(options[0]) if options else ()
+    session.send(SetLogLevel(level, nodes), "slurm_set_debug_level error")
+
+
+def _parse_nodes_option(word: str) -> tuple[str, ...]:
+    key, value = KeyValue.parse(word)
+    if not value or not match_abbreviation(key, ["nodes"]):
+        raise CommandRejected(f"Invalid input: {word}", "Write nodes=NODES")
+    try:
+        return tuple(hostlist.expand(parse_text(value)))
+    except ValueError as error:
+        raise Failure(f"Invalid hostlist: {error}") from None
+
+
+def set_debug_flags(session: ScontrolSession, words: list[str]) -> None:
+    """Like DebugFlags in slurm.conf, this is accepted with a warning, so that it does not end an admin's script."""
+    for word in words:
+        if not re.fullmatch(r"[+-]\w+|nodes=.+", word, re.IGNORECASE):
+            raise CommandRejected(f"invalid debug flag: {word}", "Write +NAME or -NAME")
+    session.console.warn("debug flags have no effect; `scontrol setdebug` alone chooses what is logged")
 
 
 def shutdown(session: ScontrolSession, words: list[str]) -> None:

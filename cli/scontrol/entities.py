@@ -4,13 +4,14 @@ The JSON modules are imported only under --json, which keeps the usual start qui
 """
 
 import os
+import pwd
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from typing import TypeVar
 
 from batchyard.cli.common.console import write_lines
 from batchyard.cli.common.query import CommandContext
-from batchyard.cli.scontrol import paragraphs
+from batchyard.cli.scontrol import local_node, paragraphs
 from batchyard.cli.scontrol.session import ScontrolSession
 from batchyard.client.errors import Failure
 from batchyard.client.values import parse_job_refs
@@ -181,6 +182,14 @@ def _setting_lines(settings: Iterable[tuple[str, str]], keys: Iterable[str] = ()
     return [printable(f"{key:<23} = {value}") for key, value in settings if not wanted or key.lower() in wanted]
 
 
+def _with_uid(user: str) -> str:
+    """`root(0)`. A user whom this host does not know is shown without."""
+    try:
+        return f"{user}({pwd.getpwnam(user).pw_uid})"
+    except KeyError:
+        return user
+
+
 def _list_config(session: ScontrolSession, words: list[str]) -> list[str]:
     _refuse_json(session, "config")
     with session.reported_as("slurm_load_ctl_conf error"):
@@ -192,6 +201,8 @@ def _list_config(session: ScontrolSession, words: list[str]) -> list[str]:
         "SLURM_CONF": conf.path,
         "SLURM_VERSION": SLURM_VERSION,
     }
+    for key in by_key.keys() & {"SlurmUser", "SlurmdUser"}:
+        by_key[key] = _with_uid(by_key[key])
     settings = [(key, by_key[key]) for key in sorted(by_key, key=str.lower)]
     if words:
         return _setting_lines([*settings, *conf.cgroup_shown], words)
@@ -255,6 +266,11 @@ def _list_topology(session: ScontrolSession, words: list[str]) -> list[str]:
     return [paragraphs.topology_line(unit, children) for unit in units]
 
 
+def _list_federation(_: ScontrolSession, __: list[str]) -> list[str]:
+    """No cluster is in a federation. Scripts ask, and take an empty answer to mean that."""
+    return []
+
+
 # Each takes the session and the words after the entity, and returns the lines to print.
 LISTERS: dict[str, Callable[[ScontrolSession, list[str]], list[str]]] = {
     "jobs": _list_jobs,
@@ -265,6 +281,8 @@ LISTERS: dict[str, Callable[[ScontrolSession, list[str]], list[str]]] = {
     "licenses": _list_licenses,
     "config": _list_config,
     "aliases": _list_aliases,
+    "slurmd": local_node.slurmd_lines,
     "daemons": _list_daemons,
+    "federation": _list_federation,
     "topology": _list_topology,
 }

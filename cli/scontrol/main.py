@@ -52,6 +52,15 @@ def _power(session: ScontrolSession, words: list[str]) -> None:
     power_nodes(session, words)
 
 
+def _about_this_node(function: str) -> Handler:
+    def run(session: ScontrolSession, words: list[str]) -> None:
+        from batchyard.cli.scontrol import local_node
+
+        getattr(local_node, function)(session, words)
+
+    return run
+
+
 def _job_subcommand(action: JobAction, help: str) -> Subcommand:
     return Subcommand(partial(actions.control_jobs, action), "<JOBS>", help, min_operands=1)
 
@@ -111,10 +120,25 @@ SUBCOMMANDS = {
     ),
     "completing": Subcommand(actions.list_completing, "", "list the jobs that are ending", max_operands=0),
     "ping": Subcommand(actions.ping, "", "say whether the controller answers", max_operands=0),
+    "listjobs": Subcommand(_about_this_node("list_jobs"), "[<NODE>]", "list the jobs on this node", max_operands=1),
+    "liststeps": Subcommand(_about_this_node("list_steps"), "[<NODE>]", "list the steps on this node", max_operands=1),
+    "listpids": Subcommand(
+        _about_this_node("list_pids"),
+        "[<JOB>[.<STEP>]] [<NODE>]",
+        "list the processes of jobs on this node",
+        max_operands=2,
+    ),
+    "pidinfo": Subcommand(
+        _about_this_node("show_pid_info"), "<PID>", "say which job a process belongs to", min_operands=1, max_operands=1
+    ),
     "power": Subcommand(
         _power, "up|down [asap|force] <NODES>", "power nodes up or down", min_operands=2, max_operands=5
     ),
     "reconfigure": Subcommand(actions.reconfigure, "", "have the daemons read the conf files again", max_operands=0),
+    "setdebug": Subcommand(
+        actions.set_debug, "<LEVEL> [nodes=<NODES>]", "change a log level for now", min_operands=1, max_operands=2
+    ),
+    "setdebugflags": Subcommand(actions.set_debug_flags, "{+|-}<FLAG>...", "accepted, with no effect", min_operands=1),
     "shutdown": Subcommand(actions.shutdown, "[slurmctld]", "stop all daemons, or only the controller", max_operands=1),
     "version": Subcommand(
         actions.show_version, "", "show the version of Slurm whose interface this is", max_operands=0
@@ -134,10 +158,8 @@ SUBCOMMANDS = {
 }
 REFUSED_SUBCOMMANDS = {
     **dict.fromkeys(("reboot", "cancel_reboot"), "use `scontrol power down` and `scontrol power up`"),
-    **dict.fromkeys(
-        ("setdebug", "setdebugflags", "schedloglevel"), "set SlurmctldDebug or SlurmdDebug, and reconfigure"
-    ),
-    **dict.fromkeys(("listjobs", "liststeps", "listpids", "pidinfo", "getent"), "use `squeue --steps --nodelist=NODE`"),
+    "schedloglevel": "the scheduler has no log of its own; use `batchyard why`",
+    "getent": "jobs look up their users and groups as any other process does",
     "errnumstr": "errors have no numbers",
     "fsdampeningfactor": "set FairShareDampeningFactor, and reconfigure",
     "getaddrs": "use `sinfo --Node --format='%N %o'`",

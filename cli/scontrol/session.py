@@ -9,9 +9,10 @@ from batchyard.cli.common.interactive import CommandSession
 from batchyard.client.errors import Failure
 from batchyard.client.values import format_job_ref, parse_job_refs
 from batchyard.client.views.job_selection import LIVE_STATES, exact_ref
+from batchyard.conf.values.ranges import format_ranges
 from batchyard.sched.model.calls import AnyCall, JobFilter, ListJobs
 from batchyard.sched.model.job import JobRef
-from batchyard.sched.model.replies import BAD_JOB, Done, JobErrors, JobsReply
+from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JOB_FINISHED, Done, JobErrors, JobsReply
 
 
 class KeyValue(NamedTuple):
@@ -42,7 +43,8 @@ class ScontrolSession(CommandSession):
         """The jobs of this name that have not ended. There must be some."""
         jobs = self.list_jobs(JobFilter(names=(name,), uids=uids, states=LIVE_STATES)).jobs
         if not jobs:
-            raise CommandRejected(f'Job name "{name}" not found')
+            owner = f"user ID {','.join(map(str, uids))} and " if uids else ""
+            raise Failure(f"No jobs with {owner}name '{name}'")
         return tuple(map(exact_ref, jobs))
 
     def send(self, rpc: AnyCall, error_prefix: str) -> None:
@@ -51,16 +53,23 @@ class ScontrolSession(CommandSession):
             self.context().rpc.call(rpc, Done)
 
     def change_jobs(self, *rpcs: AnyCall) -> None:
-        """Makes RPCs on jobs, and fails if any job was refused, with a line for each."""
-        failures = []
+        """Makes RPCs on jobs, and fails if any job was refused, with a line for each.
+
+        That some tasks of an array have ended already is reported, but is no failure while it has others.
+        """
         with self.reported_as("slurm_update error"):
-            for rpc in rpcs:
-                failures += list(self.context().rpc.call(rpc, JobErrors).failures)
+            replies = [self.context().rpc.call(rpc, JobErrors) for rpc in rpcs]
+        failures = [failure for reply in replies for failure in reply.failures]
+        task_failures = [failure for reply in replies for failure in reply.task_failures]
+        reported_arrays = {ref.id for ref, _ in task_failures}
+        for ref, refusal in task_failures:
+            self.console.say_unprefixed(f"{ref.id}_[{format_ranges(ref.tasks)}]: {refusal.message}")
         for ref, refusal in failures:
-            self.console.say_unprefixed(f"{refusal.message} for job {format_job_ref(ref)}")
+            if ref.id not in reported_arrays or refusal.message == BAD_JOB:
+                self.console.say_unprefixed(f"{refusal.message} for job {format_job_ref(ref)}")
             if refusal.detail:
                 self.console.error(refusal.detail)
-        if failures:
+        if failures or any(refusal.message not in (ALREADY_DONE, JOB_FINISHED) for _, refusal in task_failures):
             raise Failure
 
 

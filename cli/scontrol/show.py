@@ -18,8 +18,6 @@ REFUSED_ENTITIES = {
     "bbstat": query.NO_BURST_BUFFERS,
     "burstbuffer": query.NO_BURST_BUFFERS,
     "dwstat": query.NO_BURST_BUFFERS,
-    "federation": query.NO_FEDERATION,
-    "slurmd": "use `scontrol show node`",
     "topoconf": "topology.yaml is not read; use `scontrol show topology`",
 }
 # The words for the entities of `entities.LISTERS`. Where an abbreviation fits several, the first counts.
@@ -35,10 +33,12 @@ _ENTITIES = {
     "configuration": "config",
     "aliases": "aliases",
     "daemons": "daemons",
+    "slurmd": "slurmd",
     "topology": "topology",
     "licenses": "licenses",
     "reservations": "reservations",
     "reservationname": "reservations",
+    "federation": "federation",
 }
 
 

@@ -1,12 +1,17 @@
 """`scontrol update` of jobs and steps."""
 
+import math
 import os
 import re
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from batchyard.cli.common import query
 from batchyard.cli.common.interactive import match_abbreviation, unsupported
+from batchyard.cli.scontrol.resize_scripts import write_resize_scripts
 from batchyard.cli.scontrol.session import (
     CommandRejected,
     KeyValue,
@@ -31,10 +36,12 @@ from batchyard.conf.values.gres import parse_gres
 from batchyard.sched.model.calls import JobFilter, UpdateJobs
 from batchyard.sched.model.filenames import DEV_NULL
 from batchyard.sched.model.job import Job, JobRef, JobSpec
-from batchyard.sched.model.replies import BAD_JOB, JOB_PENDING
+from batchyard.sched.model.replies import BAD_JOB
+from batchyard.sched.model.resolved_request import minimum_resources
 from batchyard.sched.model.resources import ResourceRequest
 
-# New values by field of JobSpec or ResourceRequest. Four other names stand for what is no field:
+# New values by field of JobSpec or ResourceRequest. Five other names stand for what is no field:
+#   cpus       the new number of CPUs, from which a minimum for each node is worked out for each job
 #   end        the new end time, from which a time limit is worked out for each job
 #   extend_by  the seconds to add to the time limit
 #   reset_age  the job's age is to count from now
@@ -44,7 +51,8 @@ KeyParser = Callable[[str], Changes]
 
 _CLEAR_MEMORY = dict.fromkeys(("mem_per_node", "mem_per_cpu", "mem_per_gpu"))  # The three exclude each other.
 _MAX_TIME_LIMIT = 2**31 - 1
-_EXCLUSIVE = {"no": "", "node": "NODE", "user": "USER"}
+_END_TIME_SLACK = 60  # seconds by which an end time may have passed, as `now` has by the time that it is used
+_EXCLUSIVE = {"no": "", "node": "NODE", "user": "USER", "topo": "TOPO"}
 
 
 def _sets(field: str, parse: Callable[[str], Any] = parse_text, also: Changes | None = None) -> KeyParser:
@@ -65,9 +73,18 @@ def _amount_per_gpu(value: str) -> str:
     return match[1]
 
 
+def _parse_cpu_count(value: str) -> int:
+    """Of `MIN-MAX` only the minimum counts, since no job is given more CPUs than it needs."""
+    min_text, dash, max_text = value.partition("-")
+    count = parsers.positive(min_text)
+    if dash and parsers.positive(max_text) < count:
+        raise ValueError("the maximum is below the minimum")
+    return count
+
+
 def _parse_time_limit(value: str) -> Changes:
-    """A sign makes it relative, except that -1 is unlimited."""
-    if value.startswith(("+", "-")) and value != "-1":
+    """A sign makes it relative."""
+    if value.startswith(("+", "-")):
         return _parse_relative_time_limit(value[0], value[1:])
     return {"time_limit": parsers.duration(value)}
 
@@ -103,6 +120,8 @@ _KEYS: dict[str, KeyParser] = {
     "MinTmpDiskNode": _sets("tmp_disk", parsers.memory),
     "Name": _sets("name"),
     "Nice": _sets("nice", lambda value: parse_integer(value or "100")),
+    "NodeList": _sets("nodelist", parse_nodes),
+    "NumCPUs": _sets("cpus", _parse_cpu_count),
     "NumNodes": parsers.node_count,
     "NumTasks": _sets("ntasks", parsers.count),
     "OverSubscribe": _sets("oversubscribe", parse_boolean),
@@ -132,6 +151,7 @@ _KEYS: dict[str, KeyParser] = {
     "WCKey": _sets("wckey"),
     "WorkDir": _sets("work_dir", _parse_directory),
     "ResetAccrueTime": lambda _: {"reset_age": True},
+    "Shared": _sets("oversubscribe", parse_boolean),
     "SiteFactor": _sets("site_factor", parse_integer),
     "Select": _sets("select", lambda value: (parsers.selector(value),) if value.strip() else ()),
     # These are as `scontrol show job` spells them.
@@ -140,6 +160,7 @@ _KEYS: dict[str, KeyParser] = {
     "GpuMem": _sets("gpu_memory", parsers.memory),
     "MemPerTres": _sets("mem_per_gpu", lambda value: parsers.memory(_amount_per_gpu(value)), _CLEAR_MEMORY),
     "TresPerJob": _sets("gres_per_job", parse_gres),
+    "TresPerNode": parsers.gres,
     "TresPerSocket": _sets("gres_per_socket", parse_gres),
     "TresPerTask": lambda value: {"gres_per_task": (), "licenses_per_task": ()} | parsers.tres_per_task(value),
 }
@@ -147,8 +168,6 @@ REFUSED_KEYS = {
     "BurstBuffer": query.NO_BURST_BUFFERS,
     "Clusters": query.NO_FEDERATION,
     "ClusterFeatures": query.NO_FEDERATION,
-    "NodeList": "a running job cannot be resized",
-    "NumCPUs": "set NumTasks or CPUsPerTask",
     **dict.fromkeys(("CoreSpec", "ThreadSpec"), "no cores are set aside for the system"),
     **dict.fromkeys(("DelayBoot", "Reboot"), "nodes are not rebooted"),
     "MCSLabel": "there are no MCS labels",
@@ -171,8 +190,12 @@ def parse_changes(pairs: Iterable[tuple[str, str]]) -> Changes:
     return changes
 
 
+def _request_fields(changes: Changes) -> Changes:
+    return {name: value for name, value in changes.items() if name in ResourceRequest.__struct_fields__}
+
+
 def update_jobs_rpc(targets: tuple[JobRef, ...], changes: Changes) -> UpdateJobs:
-    request_fields = {name: value for name, value in changes.items() if name in ResourceRequest.__struct_fields__}
+    request_fields = _request_fields(changes)
     spec_fields = {name: value for name, value in changes.items() if name in JobSpec.__struct_fields__}
     return UpdateJobs(
         targets,
@@ -201,25 +224,44 @@ def update_jobs_by_name(session: ScontrolSession, name: str, pairs: list[KeyValu
 
 
 def _apply_changes(session: ScontrolSession, targets: tuple[JobRef, ...], changes: Changes, as_given: str) -> None:
-    if "end" not in changes:
+    if "end" in changes or "cpus" in changes:
+        jobs = session.list_jobs(JobFilter(jobs=targets)).jobs
+        if not jobs:
+            raise CommandRejected(f"{BAD_JOB} for job {as_given}")
+        jobs = JobSelection(targets).jobs(jobs)
+        session.change_jobs(*(update_jobs_rpc((exact_ref(job),), _changes_for(job, changes)) for job in jobs))
+    else:
         session.change_jobs(update_jobs_rpc(targets, changes))
-        return
-    # One end time is a different time limit for each job.
-    jobs = session.list_jobs(JobFilter(jobs=targets)).jobs
-    if not jobs:
-        raise CommandRejected(f"{BAD_JOB} for job {as_given}")
-    rpcs = []
-    for job in jobs:
-        time_limit = _time_limit_ending_at(job, changes["end"])
-        rpcs.append(update_jobs_rpc((exact_ref(job),), changes | {"time_limit": time_limit}))
-    session.change_jobs(*rpcs)
+    if ("min_nodes" in changes or "nodelist" in changes) and "SLURM_JOB_ID" in os.environ:
+        for job in session.list_jobs(JobFilter(jobs=targets)).jobs:
+            if job.active:
+                write_resize_scripts(job)
+
+
+def _changes_for(job: Job, changes: Changes) -> Changes:
+    """With the fields that `end` and `cpus` come to for this job."""
+    own = dict(changes)
+    if "end" in changes:
+        own["time_limit"] = _time_limit_ending_at(job, changes["end"])
+    if "cpus" in changes and "min_cpus" not in changes:
+        own["min_cpus"] = _min_cpus_per_node(job, changes)
+    return own
 
 
 def _time_limit_ending_at(job: Job, end_time: float) -> int:
     if not job.start_time:
-        raise CommandRejected(f"{JOB_PENDING} for job {job.id}")
+        raise CommandRejected(f"Job is not running for job {job.id}")
+    if end_time < time.time() - _END_TIME_SLACK:
+        raise CommandRejected(f"Invalid time specified for job {job.id}")
     seconds = round(end_time - job.start_time - job.suspended_for)
     return min(max(1, seconds), _MAX_TIME_LIMIT)
+
+
+def _min_cpus_per_node(job: Job, changes: Changes) -> int:
+    """What each node must have for the job to get its new number of CPUs; 0 if its tasks need that many anyway."""
+    request = replace(job.spec.request, **_request_fields(changes), min_cpus=0)
+    minimum = minimum_resources(request)
+    return math.ceil(changes["cpus"] / minimum.nodes) if changes["cpus"] > minimum.cpus else 0
 
 
 def update_steps(session: ScontrolSession, ids: str, pairs: list[KeyValue]) -> None:

@@ -19,7 +19,7 @@ from batchyard.client.transport.local_rpc import RpcRequest
 from batchyard.conf.location import socket_name
 from batchyard.conf.records import Config, Record
 from batchyard.sched.model.job import Identity
-from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, PowerDownNode, SetStepState
+from batchyard.sched.model.node_commands import AnyDaemonCommand, AnyStepCommand, LaunchStep, SetStepState
 from batchyard.sched.model.node_reports import AnyNodeReport, NodeRegistered
 from batchyard.sched.model.summary import SummaryRequest
 
@@ -115,8 +115,8 @@ class TimestampedCommand(LinkMessage, frozen=True, tag="Timed"):
 
 
 def with_timestamp(
-    command: AnyStepCommand | PowerDownNode, now: float
-) -> AnyStepCommand | PowerDownNode | TimestampedCommand:
+    command: AnyStepCommand | AnyDaemonCommand, now: float
+) -> AnyStepCommand | AnyDaemonCommand | TimestampedCommand:
     """Only a command that has a deadline needs one."""
     if isinstance(command, LaunchStep) and command.desired_state.deadline:
         return TimestampedCommand(command, now)
@@ -148,6 +148,10 @@ class ConfigReloaded(LinkMessage, frozen=True, tag="Reloaded"):
     reject_reason: str = field(name="refusal", default="")  # why the host keeps its old conf, if it does
 
 
+class SetNodeLogLevel(LinkMessage, frozen=True, tag="SetLogLevel"):
+    level: str  # as in SlurmdDebug
+
+
 class ShutDownNode(LinkMessage, frozen=True, tag="Quit"):
     pass
 
@@ -171,13 +175,14 @@ class JobSummarized(LinkMessage, frozen=True, tag="Summarized"):
 ToController = AnyNodeReport | OpenSession | ForwardedRpc | ClientDisconnected | ConfigReloaded | JobSummarized
 ToNode = (
     AnyStepCommand
-    | PowerDownNode
+    | AnyDaemonCommand
     | TimestampedCommand
     | SessionInvitation
     | RegistrationAck
     | HeartbeatAck
     | ForwardedResponse
     | ReloadConfig
+    | SetNodeLogLevel
     | ShutDownNode
     | SummarizeJob
 )

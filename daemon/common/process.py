@@ -68,10 +68,12 @@ def start_logging(flags: argparse.Namespace, path: str, level: str) -> None:
     logging.basicConfig(
         format="[%(asctime)s.%(msecs)03d] %(levelname)s: %(message)s",
         datefmt="%Y-%m-%dT%H:%M:%S",
-        level=_log_level(flags, level),
         handlers=handlers,
         force=True,
     )
+    set_log_level(level)
+    if flags.verbose:  # on our own logger, where it overrides any level that is set later
+        log.setLevel(logging.DEBUG)
     if flags.chdir and path:
         os.chdir(os.path.dirname(os.path.abspath(path)))
     elif flags.chdir or not flags.foreground:
@@ -88,15 +90,16 @@ def reopen_log_on_sigusr2(
             if isinstance(handler, _LogFile):
                 handler.reopen()
         try:
-            log.root.setLevel(_log_level(flags, level(read_conf(conf, quietly=True).settings)))
+            set_log_level(level(read_conf(conf, quietly=True).settings))
         except FatalError as error:
             log.error("keeping the old log level: %s", error)
 
     loop.on_signal(signal.SIGUSR2, reopen)
 
 
-def _log_level(flags: argparse.Namespace, name: str) -> int:
-    return logging.DEBUG if flags.verbose else _LEVELS.get(name, logging.DEBUG)
+def set_log_level(name: str) -> None:
+    """The name is one of SlurmctldDebug's. All those above info log the same."""
+    log.root.setLevel(_LEVELS.get(name, logging.DEBUG))
 
 
 class _LogFile(logging.StreamHandler[TextIO]):

@@ -13,6 +13,7 @@ Each module imports only from the groups below its own.
     rerun           the RPC that reads a payload back, for `batchyard rerun`
     event_feed      the RPCs that follow changes
     diagnostics     sdiag
+    log_level       `scontrol setdebug`
     metrics/        the OpenMetrics endpoints
     providers/      launches and terminates cloud nodes
     mail            MailProg

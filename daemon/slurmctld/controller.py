@@ -24,6 +24,7 @@ from batchyard.daemon.slurmctld.engine import Engine
 from batchyard.daemon.slurmctld.event_feed import ClusterWatchers, JobChangeFeed
 from batchyard.daemon.slurmctld.fault_barrier import FaultBarrier
 from batchyard.daemon.slurmctld.gpu_locks import GpuLocks
+from batchyard.daemon.slurmctld.log_level import LogLevelHandler
 from batchyard.daemon.slurmctld.mail import Mailer
 from batchyard.daemon.slurmctld.nodes.listener import NodeListener
 from batchyard.daemon.slurmctld.nodes.reconfigure import ReconfigureHandler
@@ -55,7 +56,7 @@ from batchyard.sched.model.events import (
 )
 from batchyard.sched.model.job import Identity
 from batchyard.sched.model.node import CONTROLLER, NodeFacts
-from batchyard.sched.model.node_commands import AnyStepCommand, LaunchStep, PowerDownNode
+from batchyard.sched.model.node_commands import AnyDaemonCommand, AnyStepCommand, LaunchStep
 from batchyard.sched.model.node_reports import Heartbeat, NodeDisconnected, NodeRegistered
 from batchyard.sched.model.replies import Done, Refused
 from batchyard.sched.model.rerun import ReadSubmission
@@ -112,6 +113,7 @@ class Controller:
         self._watchers = ClusterWatchers(loop, engine, rpcs, streamer)
         self._diagnostics = Diagnostics(engine, rpcs, streamer, self.dispatcher.statistics, self._count_unsent_messages)
         self._reconfigure = ReconfigureHandler(loop, engine, self._sessions, self._reload_conf)
+        self._log_level = LogLevelHandler(engine, self._sessions.send, rpcs)
         self.dispatcher.handlers = {
             calls.ListJobs: queries.list_jobs,
             calls.ListNodes: queries.list_nodes,
@@ -124,6 +126,8 @@ class Controller:
             statistics.ReadStatistics: self._diagnostics.read_statistics,
             statistics.ResetStatistics: self._diagnostics.reset_statistics,
             calls.Reconfigure: self._reconfigure.reconfigure,
+            calls.ReadConfig: self._log_level.read_config,
+            calls.SetLogLevel: self._log_level.set_log_level,
             calls.Shutdown: self._shut_down,
         }
 
@@ -170,6 +174,7 @@ class Controller:
         self.dispatcher.receive(rpc_id, caller, request)
 
     def _receive_from_host(self, host: str, message: link.ToController) -> None:
+        log.debug("received %s from %s", type(message).__name__, host)
         match message:
             case link.ForwardedRpc():
                 self._rpcs.open(host, message.connection_id, message.caller, message.request)
@@ -236,12 +241,13 @@ class Controller:
     def _count_unsent_messages(self) -> int:
         return self._summaries.count_unfinished() + self._mailer.programs_unfinished
 
-    def _send_to_node(self, node: str, command: AnyStepCommand | PowerDownNode) -> None:
+    def _send_to_node(self, node: str, command: AnyStepCommand | AnyDaemonCommand) -> None:
         if node in self._store_guard.foreign_nodes:  # the same ids mean other jobs there
             return
+        log.debug("sending %s to %s", type(command).__name__, node or "the controller's spool")
         if isinstance(command, LaunchStep):
             command = replace(command, blobs=tuple(map(self.engine.read_blob, command.step.payload)))
-        if node == CONTROLLER and not isinstance(command, PowerDownNode):
+        if node == CONTROLLER and not isinstance(command, AnyDaemonCommand):
             assert self._spool
             self._spool.handle(command)
             return
@@ -273,6 +279,7 @@ class Controller:
         for name in _nodes_with_changed_resources(self.engine.config, config):
             self._barrier.handle(NodeDisconnected(name))
         self.engine.config = config
+        self._log_level.on_reconfigure()
         self._barrier.handle(Reconfigured(config))
         self._barrier.handle(Tick())  # SlurmdTimeout may be shorter now
         hosts = self._sessions.request_reload()

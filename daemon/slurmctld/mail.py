@@ -6,13 +6,13 @@ from functools import partial
 
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Settings
-from batchyard.conf.values.times import format_duration
 from batchyard.daemon.common import programs
 from batchyard.daemon.common.process import log
 from batchyard.daemon.common.threads import ThreadPool
 from batchyard.daemon.slurmctld.summaries import Summaries, SummaryResult
 from batchyard.sched.model.environment import hook_variables
 from batchyard.sched.model.events import SendMail
+from batchyard.sched.model.mail import mail_subject, mail_variables
 from batchyard.sched.model.summary import SummaryRequest
 
 _MAX_THREADS = 8
@@ -35,19 +35,9 @@ class Mailer:
         if recipient.startswith(_UNSAFE_STARTS):
             log.error("JobId=%d: will not mail to %r", job.id, recipient)
             return
-        variables = {"SLURM_JOB_MAIL_TYPE": mail.event, "SLURM_JOB_STATE": job.state.value}
-        if mail.event == "Began":
-            queued_time = format_duration(job.start_time - job.submit_time)
-            variables["SLURM_JOB_QUEUED_TIME"] = queued_time
-            detail = f"Queued time {queued_time}"
-        else:
-            run_time = format_duration(job.elapsed(now))
-            variables["SLURM_JOB_RUN_TIME"] = run_time
-            detail = f"Run time {run_time}"
-            if job.finished:
-                detail += f", {job.state}, ExitCode {job.exit.code}"
+        variables = mail_variables(job, mail.event, mail.outcome, now)
         environment = {"PATH": os.defpath} | hook_variables(job, settings.cluster_name, "") | variables
-        subject = _subject(mail, detail)
+        subject = mail_subject(job, mail.event, mail.outcome, now)
         argv = (settings.mail_program, "-s", subject, recipient)
 
         def run_mail_program(result: SummaryResult) -> None:
@@ -66,11 +56,3 @@ class Mailer:
         self.programs_unfinished -= 1
         if error := outcome.exception():
             log.error("JobId=%d: MailProg: %s", job_id, error)
-
-
-def _subject(mail: SendMail, detail: str) -> str:
-    """One line of printable characters, whatever the job's name holds."""
-    job = mail.job
-    job_label = f"Array Task Job_id={job.array_id}_{job.task_id} ({job.id})" if job.array_id else f"Job_id={job.id}"
-    subject = " ".join(f"Slurm {job_label} Name={job.spec.name} {mail.event}, {detail}".split())
-    return "".join(character if character.isprintable() else "?" for character in subject)

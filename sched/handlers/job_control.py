@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from batchyard.sched.handlers.targets import JobVisitor, find_running_steps
 from batchyard.sched.lifecycle import advance, arrays, job_transitions, step_transitions
 from batchyard.sched.lifecycle.job_transitions import RequeueCause
-from batchyard.sched.model.calls import ControlJobs, JobAction, KillJobs, NotifyJobs
+from batchyard.sched.model.calls import ControlJobs, JobAction, KillJobs, NotifyJobs, SignalScope
 from batchyard.sched.model.events import RpcReceived, SendToNode
 from batchyard.sched.model.job import (
     ADMIN_HOLD,
     NOT_HELD,
+    SUCCESS,
     USER_HOLD,
     Identity,
     Job,
@@ -25,6 +26,7 @@ from batchyard.sched.model.job import (
     JobPhase,
     JobRef,
     JobState,
+    StateFlag,
 )
 from batchyard.sched.model.node_commands import NotifyStep, SignalStep
 from batchyard.sched.model.replies import (
@@ -40,12 +42,13 @@ from batchyard.sched.model.replies import (
     Refused,
     UserMessage,
 )
-from batchyard.sched.model.step import BATCH_STEP, Step
+from batchyard.sched.model.step import BATCH_STEP, Step, StepPhase
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, batches
 
 MAX_NOTIFY_LENGTH = 8192  # characters; a copy goes to each job
 _ENDING_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+_FLAG_AFTER_SIGNAL: dict[int, StateFlag | None] = {signal.SIGSTOP: StateFlag.STOPPED, signal.SIGCONT: None}
 _HOLD_ACTIONS = (JobAction.HOLD, JobAction.USER_HOLD, JobAction.RELEASE)
 _PEERS_PASSED_PER_STEP = 20  # by a job that is moved to the top
 
@@ -88,27 +91,49 @@ def _widen_to_het_jobs(cluster: ClusterState, targets: tuple[JobRef, ...]) -> tu
 
 
 def _kill_job(cluster: ClusterState, job: Job, ref: JobRef, rpc: KillJobs, caller: Identity) -> None:
-    if job.finished or (rpc.signal is None and job.phase is JobPhase.COMPLETING):
+    cancels = _cancels(job, rpc)
+    if job.finished or (cancels and job.phase is JobPhase.COMPLETING):
         raise Refused(ALREADY_DONE)
-    if rpc.signal is None or (rpc.signal == signal.SIGKILL and not job.holds_nodes):
+    if cancels:
         if ref.tasks and job.pending_tasks:
             job = arrays.split_tasks(cluster, job, ref.tasks)
         job_transitions.cancel(cluster, job, caller.uid)
-    elif job.holds_nodes:
-        if rpc.signal in _ENDING_SIGNALS:
-            _bar_retry(cluster, job)
-        step_transitions.signal_job(cluster, job, rpc.signal, rpc.scope)
+    elif job.holds_nodes and rpc.signal is not None:
+        _signal_job(cluster, job, rpc.signal, rpc.scope)
     else:
         raise Refused(JOB_PENDING)
 
 
-def _kill_step(cluster: ClusterState, job: Job, step: Step, rpc: KillJobs) -> None:
-    if step.id == BATCH_STEP and (rpc.signal is None or rpc.signal in _ENDING_SIGNALS):
+def _cancels(job: Job, rpc: KillJobs) -> bool:
+    """As in Slurm, SIGKILL cancels a job unless it is only for the batch shell. A job that has ended just gets it."""
+    if rpc.signal != signal.SIGKILL:
+        return rpc.signal is None
+    if job.active:
+        return rpc.scope is not SignalScope.BATCH
+    return job.phase is not JobPhase.COMPLETING
+
+
+def _signal_job(cluster: ClusterState, job: Job, number: int, scope: SignalScope) -> None:
+    if number in _ENDING_SIGNALS:
         _bar_retry(cluster, job)
-    if rpc.signal is None:
+    step_transitions.signal_job(cluster, job, number, scope)
+    if number in _FLAG_AFTER_SIGNAL and job.state is JobState.RUNNING:
+        job.state_flag = _FLAG_AFTER_SIGNAL[number]
+        cluster.job_changed(job)
+
+
+def _kill_step(cluster: ClusterState, job: Job, step: Step, rpc: KillJobs) -> None:
+    """Unlike a job, a step of srun's is cancelled with SIGKILL at once."""
+    number = signal.SIGKILL if rpc.signal is None and step.is_numbered else rpc.signal
+    cancels = number in (None, signal.SIGKILL)
+    if step.phase is StepPhase.PENDING and not cancels:
+        raise Refused(BAD_JOB)
+    if step.id == BATCH_STEP and (cancels or number in _ENDING_SIGNALS):
+        _bar_retry(cluster, job)
+    if number is not None:
+        step_transitions.send_to_nodes(cluster, step, SignalStep(step.key, int(number), children=step.id != BATCH_STEP))
+    if cancels:
         step_transitions.stop(cluster, job, step, JobState.CANCELLED)
-    else:
-        step_transitions.send_to_nodes(cluster, step, SignalStep(step.key, rpc.signal, children=step.id != BATCH_STEP))
 
 
 def _bar_retry(cluster: ClusterState, job: Job) -> None:
@@ -124,6 +149,8 @@ def notify_jobs(cluster: ClusterState, event: RpcReceived, rpc: NotifyJobs) -> W
 
     def notify(job: Job, _: JobRef) -> None:
         cluster.auth.require_owner(event.caller, job)
+        if job.state is JobState.PENDING:
+            raise Refused(DISABLED, f"job {job.id} is pending")
         _require_active(job)
         for rpc_id in cluster.waiters.attached.get(job.id, ()):
             cluster.waiters.reply(rpc_id, UserMessage(rpc.text), last=False)
@@ -145,11 +172,13 @@ def control_jobs(cluster: ClusterState, event: RpcReceived, rpc: ControlJobs) ->
     if rpc.action is JobAction.TOP:
         return _top(cluster, event.caller, rpc.targets)
 
+    action = _requeue_as_special_exit if rpc.special_exit else _ACTIONS[rpc.action]
+
     def apply(job: Job, ref: JobRef) -> None:
         _require_whole_job(ref, rpc.action)
         if job.follows_leader and rpc.action not in _HOLD_ACTIONS:  # the other actions reach it through its leader
             raise Refused(NOT_WHOLE_HET_JOB)
-        _ACTIONS[rpc.action](cluster, job, event.caller)
+        action(cluster, job, event.caller)
 
     targets = _widen_to_het_jobs(cluster, rpc.targets) if rpc.action in _HOLD_ACTIONS else rpc.targets
     return JobVisitor(cluster, event.caller, apply).each_task(targets)
@@ -172,8 +201,7 @@ def _user_hold(cluster: ClusterState, job: Job, caller: Identity) -> None:
 
 def _hold_by(cluster: ClusterState, job: Job, caller: Identity) -> str:
     """The kind of hold that this caller places on the job."""
-    is_other_operator = cluster.auth.is_operator(caller) and caller.uid != job.owner.uid
-    return ADMIN_HOLD if is_other_operator or job.held == ADMIN_HOLD else USER_HOLD
+    return ADMIN_HOLD if cluster.auth.is_operator(caller) or job.held == ADMIN_HOLD else USER_HOLD
 
 
 def _set_hold(cluster: ClusterState, job: Job, hold: str) -> None:
@@ -188,18 +216,38 @@ def _release(cluster: ClusterState, job: Job, caller: Identity) -> None:
         raise Refused(JOB_FINISHED)
     if job.held == ADMIN_HOLD and not cluster.auth.is_operator(caller):
         raise Refused(ACCESS_DENIED, f"job {job.id} was held by an administrator")
-    job.held = NOT_HELD
+    if job.held and job.spec.priority and cluster.auth.is_operator(caller):  # the way to undo a fixed priority
+        job.spec = replace(job.spec, priority=None)
+    lift_hold(job)
     cluster.job_changed(job, "released")
+
+
+def lift_hold(job: Job) -> None:
+    job.held = NOT_HELD
+    job.previous_exit = SUCCESS
+    if job.state_flag in (StateFlag.SPECIAL_EXIT, StateFlag.REQUEUE_HOLD):
+        job.state_flag = None
 
 
 def _requeue(cluster: ClusterState, job: Job, caller: Identity) -> None:
     _require_requeueable(cluster, job)
-    job_transitions.requeue(cluster, job, RequeueCause.REQUESTED, job.held)
+    hold = ADMIN_HOLD if job.state is JobState.SUSPENDED else job.held  # or its owner could undo a suspension
+    job_transitions.requeue(cluster, job, RequeueCause.REQUESTED, hold)
 
 
 def _requeue_and_hold(cluster: ClusterState, job: Job, caller: Identity) -> None:
     _require_requeueable(cluster, job)
-    job_transitions.requeue(cluster, job, RequeueCause.REQUESTED, _hold_by(cluster, job, caller))
+    job_transitions.requeue(cluster, job, RequeueCause.REQUESTED_HOLD, _hold_on_requeue(job))
+
+
+def _requeue_as_special_exit(cluster: ClusterState, job: Job, caller: Identity) -> None:
+    _require_requeueable(cluster, job)
+    job_transitions.requeue(cluster, job, RequeueCause.SPECIAL_EXIT, _hold_on_requeue(job))
+
+
+def _hold_on_requeue(job: Job) -> str:
+    """As in Slurm, the owner may release the job, whoever has requeued it."""
+    return ADMIN_HOLD if job.state is JobState.SUSPENDED else job.held or USER_HOLD
 
 
 def _require_requeueable(cluster: ClusterState, job: Job) -> None:
@@ -216,8 +264,6 @@ def _require_requeueable(cluster: ClusterState, job: Job) -> None:
 def _suspend(cluster: ClusterState, job: Job, caller: Identity) -> None:
     _require_right_to_suspend(cluster, job, caller)
     _require_active(job)
-    if job.state is JobState.SUSPENDED:
-        raise Refused("Job is current not running")
     for component in cluster.components_of(job):
         if component.state is JobState.RUNNING:
             job_transitions.suspend(cluster, component)
@@ -227,7 +273,7 @@ def _resume(cluster: ClusterState, job: Job, caller: Identity) -> None:
     _require_right_to_suspend(cluster, job, caller)
     _require_active(job)
     if job.state is not JobState.SUSPENDED:
-        raise Refused("Job is current not suspended")
+        raise Refused("Job is not suspended")
     for component in cluster.components_of(job):
         if component.state is JobState.SUSPENDED:
             job_transitions.resume(cluster, component)
@@ -260,7 +306,7 @@ def _top(cluster: ClusterState, caller: Identity, targets: tuple[JobRef, ...]) -
     def choose(job: Job, ref: JobRef) -> None:
         _require_whole_job(ref, JobAction.TOP)
         if job.held:
-            raise Refused("Job is held")
+            raise Refused("Job is in held state, pending scheduler release")
         if job.state is not JobState.PENDING:
             raise Refused(JOB_NOT_PENDING)
         chosen_ids.append(job.id)

@@ -1,19 +1,36 @@
-"""The RPC of `scontrol update` for jobs and steps. An updated pending job goes through admission again."""
+"""The RPC of `scontrol update` for jobs and steps.
+
+An updated pending job goes through admission again, and so does one that is being requeued, for its next run. A new
+node count or node list shrinks a running job.
+"""
 
 from msgspec.structs import replace
 
+from batchyard.conf.values import hostlist
+from batchyard.sched.handlers.job_control import lift_hold
 from batchyard.sched.handlers.targets import JobVisitor, find_running_steps
-from batchyard.sched.lifecycle import dependencies, dependency_rules, step_transitions
+from batchyard.sched.lifecycle import dependencies, dependency_rules, resize, step_transitions
 from batchyard.sched.model.calls import UpdateJobs
 from batchyard.sched.model.events import RpcReceived, SaveStep
-from batchyard.sched.model.job import ADMIN_HOLD, NOT_HELD, USER_HOLD, Identity, Job, JobRef, JobSpec, JobState
-from batchyard.sched.model.replies import ACCESS_DENIED, JOB_FINISHED, JOB_NOT_PENDING, JobErrors, Refused
+from batchyard.sched.model.job import ADMIN_HOLD, USER_HOLD, Identity, Job, JobKind, JobPhase, JobRef, JobSpec, JobState
+from batchyard.sched.model.replies import (
+    ACCESS_DENIED,
+    BAD_NODE,
+    DISABLED,
+    JOB_FINISHED,
+    JOB_NOT_PENDING,
+    NOT_SUPPORTED,
+    JobErrors,
+    Refused,
+)
+from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.spec_fields import REQUEST_FIELDS, spec_field, with_spec_fields
 from batchyard.sched.policy import admission, het_jobs
 from batchyard.sched.policy.partitions import BAD_TIME_LIMIT
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
+_BAD_TIME = "Invalid time specified"
 _UNLIMITED = 2**31  # stands for no time limit, where two limits are compared
 
 _NEVER_UPDATED = {
@@ -23,6 +40,7 @@ _NEVER_UPDATED = {
     "hold",
     "retry",
     "notify",
+    "partition_defaults",
     "container",
     "snapshot",
     "command",
@@ -43,7 +61,13 @@ _UPDATABLE_WHILE_RUNNING = _UPDATABLE_AFTER_END | {
     "site_factor",
     "priority",
     "array_throttle",
+    # These matter only if the job is requeued.
+    "deadline",
+    "time_min",
+    "switches",
+    "switch_wait",
 }
+_SIZE_FIELDS = frozenset({"min_nodes", "max_nodes", "node_counts", "nodelist"})
 
 
 def update_jobs(cluster: ClusterState, event: RpcReceived, rpc: UpdateJobs) -> Work[JobErrors]:
@@ -79,10 +103,18 @@ def _extended_limit(time_limit: int | None, seconds: int) -> int:
 
 
 def _update_job(cluster: ClusterState, job: Job, rpc: UpdateJobs, fields: set[str], caller: Identity) -> None:
-    """Nothing changes until the new spec has passed every check."""
+    """Nothing changes until the whole update has passed every check."""
+    removed_nodes: set[str] = set()
+    if job.active:
+        if fields & _SIZE_FIELDS:
+            removed_nodes = _nodes_to_remove(cluster, job, rpc.spec.request, fields)
+        fields = {name for name in fields - _SIZE_FIELDS if not _is_unchanged(job, rpc.spec, name)}
     spec = _checked_spec(cluster, job, rpc, fields, caller)
+
     dependencies.before_job_update(cluster, job)
     cluster.unindex_name(job)
+    if job.phase is JobPhase.REQUEUING:
+        job.spec_as_run = job.spec_as_run or job.spec
     job.spec = spec
     if "dependencies" in fields:
         dependencies.on_list_replaced(cluster, job)
@@ -92,35 +124,79 @@ def _update_job(cluster: ClusterState, job: Job, rpc: UpdateJobs, fields: set[st
         job.not_before = spec.begin
     if "priority" in fields:  # a priority of 0 holds the job, and any other releases it
         if spec.priority:
-            job.held = NOT_HELD
+            lift_hold(job)
         elif not job.held:
             job.held = ADMIN_HOLD if cluster.auth.is_operator(caller) else USER_HOLD
     if "time_limit" in fields and job.active:
         job.time_limit = spec.time_limit or None
         job.warnings_sent = ()
         step_transitions.send_desired_states(cluster, job)
-    cluster.job_changed(job, f"updated: {', '.join(sorted(fields))}")
+    if removed_nodes:
+        resize.remove_nodes(cluster, job, removed_nodes, step_cause=None)
+    cluster.job_changed(job, f"updated: {', '.join(sorted(fields))}" if fields else "")
+
+
+def _is_unchanged(job: Job, new: JobSpec, name: str) -> bool:
+    """Whether a field that is fixed while the job runs is given the value that it has."""
+    if name == "partitions":
+        return new.partitions == (job.partition,)
+    return name not in _UPDATABLE_WHILE_RUNNING and spec_field(new, name) == spec_field(job.spec, name)
+
+
+def _nodes_to_remove(cluster: ClusterState, job: Job, request: ResourceRequest, fields: set[str]) -> set[str]:
+    """The nodes of a running job that its new node list leaves out, or else those beyond its new node count."""
+    nodes = job.nodes
+    if "nodelist" in fields:
+        kept = set(request.nodelist)
+        if not kept or not kept.issubset(nodes):
+            raise Refused(BAD_NODE, f"name some of the job's nodes, which are {hostlist.compress(nodes)}")
+    elif request.min_nodes > len(nodes):
+        raise Refused(NOT_SUPPORTED, "a running job can shrink, but not grow")
+    else:
+        kept = set(nodes[: request.max_nodes or None])
+    removed = set(nodes) - kept
+    if removed:
+        _require_shrinkable(cluster, job, removed)
+    return removed
+
+
+def _require_shrinkable(cluster: ClusterState, job: Job, removed: set[str]) -> None:
+    if "disable_job_shrink" in cluster.settings.scheduler_parameters:
+        raise Refused(NOT_SUPPORTED, "SchedulerParameters has disable_job_shrink")
+    if job.spec.request.layout:
+        raise Refused(NOT_SUPPORTED, "a job with an arbitrary distribution cannot shrink")
+    if job.configuring:
+        raise Refused(DISABLED, "the job's nodes are still powering up")
+    has_script = job.spec.kind is JobKind.BATCH and not job.follows_leader
+    if has_script and job.nodes[0] in removed:
+        raise Refused(BAD_NODE, f"the job must keep {job.nodes[0]}, where its script runs")
 
 
 def _checked_spec(cluster: ClusterState, job: Job, rpc: UpdateJobs, fields: set[str], caller: Identity) -> JobSpec:
     """The job's spec with the update applied. Raise Refused if the update is not allowed."""
-    is_pending = job.state is JobState.PENDING
+    has_run_ahead = job.phase in (JobPhase.PENDING, JobPhase.REQUEUING)
     if job.active:
         if not fields <= _UPDATABLE_WHILE_RUNNING:
             raise Refused(JOB_NOT_PENDING)
-    elif not is_pending and not fields <= _UPDATABLE_AFTER_END:
+    elif not has_run_ahead and not fields <= _UPDATABLE_AFTER_END:
         raise Refused(JOB_FINISHED)
+    if "array_throttle" in fields and not job.array_id:
+        raise Refused(NOT_SUPPORTED, "only an array has an ArrayTaskThrottle")
+    if "deadline" in fields and 0 < rpc.spec.deadline < cluster.now:
+        raise Refused(_BAD_TIME, "the deadline has passed")
 
     spec = with_spec_fields(job.spec, {name: spec_field(rpc.spec, name) for name in fields})
     if rpc.extend_by:
         spec = replace(spec, time_limit=_extended_limit(job.time_limit, rpc.extend_by))
+    if "priority" in fields and spec.priority and "nice" not in fields:
+        spec = replace(spec, nice=0)
     if not cluster.auth.is_operator(caller):
         _refuse_privileged_changes(job, spec, fields)
     if job.follows_leader:
         spec = het_jobs.as_later_component(spec, cluster.jobs.get(job.het_id, job).spec)
     if "dependencies" in fields:
         dependency_rules.check_dependencies(cluster, spec, job)
-    if not is_pending:
+    if not has_run_ahead:
         return spec
     # A job whose request and partitions stay as they are is not checked against the nodes, just as a held one is not.
     changes_fit = "partitions" in fields or not fields.isdisjoint(REQUEST_FIELDS)

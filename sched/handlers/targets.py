@@ -7,7 +7,7 @@ Invariant: no task of a target is missed, and none is visited twice.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from batchyard.sched.lifecycle import arrays
 from batchyard.sched.lifecycle.lookup import find_jobs
 from batchyard.sched.model.job import Identity, Job, JobRef, JobState
 from batchyard.sched.model.replies import ALREADY_DONE, BAD_JOB, JobErrors, Refusal, Refused
-from batchyard.sched.model.step import HOOKS, Step, names_step, step_number
+from batchyard.sched.model.step import EXTERN_STEP, HOOKS, Step, names_step, step_number
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
 
@@ -34,10 +34,17 @@ class _TargetResult:
     ref: JobRef
     succeeded: bool = False
     first_refusal: Refusal | None = None
+    refused_tasks: dict[str, list[ranges.Range]] = field(default_factory=dict)  # by the refusal's message
 
-    def record_refusal(self, refused: Refused) -> None:
+    def record_refusal(self, refused: Refused, tasks: ranges.Ranges = ()) -> None:
         if not self.first_refusal:
             self.first_refusal = Refusal(refused.message, refused.detail)
+        if tasks:
+            self.refused_tasks.setdefault(refused.message, []).extend(tasks)
+
+    def task_failures(self) -> Iterator[tuple[JobRef, Refusal]]:
+        for message, tasks in self.refused_tasks.items():
+            yield JobRef(self.ref.id, tuple(sorted(tasks))), Refusal(message)
 
 
 class _PostponedJob(NamedTuple):
@@ -47,8 +54,8 @@ class _PostponedJob(NamedTuple):
 
 
 def find_running_steps(cluster: ClusterState, job: Job, step_id: int) -> list[Step]:
-    """The step that a target names, or its components. Users cannot name a prolog or an epilog."""
-    running = cluster.allocations[job.id].steps if job.holds_nodes and step_id not in HOOKS else {}
+    """The step that a target names, or its components. Users cannot name a prolog, an epilog or the extern step."""
+    running = cluster.allocations[job.id].steps if job.holds_nodes and step_id not in (*HOOKS, EXTERN_STEP) else {}
     if step_id in running:
         return [running[step_id]]
     if components := [step for step in running.values() if names_step(step_id, step.id)]:
@@ -89,6 +96,7 @@ class JobVisitor:
 
     def each_task(self, refs: Sequence[JobRef]) -> Work[JobErrors]:
         """Visit the targets in the order given. Each pending task that is named gets a record of its own."""
+        task_failures: list[tuple[JobRef, Refusal]] = []
         for target in map(_TargetResult, refs):
             for job, ref in self._records_of(target.ref):
                 if job and job.pending_tasks and ref.tasks and ref.step is None and not job.finished:
@@ -97,7 +105,8 @@ class JobVisitor:
                     self._apply(target, job, ref)
                 yield
             self._record_result(target)
-        return JobErrors(tuple(self._failures))
+            task_failures += target.task_failures()
+        return JobErrors(tuple(self._failures), tuple(task_failures))
 
     def each_record_pending_first(self, refs: Sequence[JobRef]) -> Work[JobErrors]:
         """Visit the targets in an order for cancelling, which lets none of them start because another has ended.
@@ -166,7 +175,7 @@ class JobVisitor:
             self._cluster.auth.require_manager(self._caller, meta)
             arrays.require_queue_space(self._cluster, ranges.count(named_tasks))
         except Refused as refused:
-            target.record_refusal(refused)
+            target.record_refusal(refused, named_tasks)
             return
         for task in ranges.members(named_tasks):
             if job := self._own_record(meta.array_id, task):
@@ -188,7 +197,7 @@ class JobVisitor:
             self._cluster.auth.require_manager(self._caller, job)
             self._action(job, ref)
         except Refused as refused:
-            target.record_refusal(refused)
+            target.record_refusal(refused, job.tasks if job.array_id == ref.id else ())
         else:
             target.succeeded = True
 

@@ -57,6 +57,7 @@ def _copy_with_new_id(cluster: ClusterState, meta: Job) -> Job:
     job.id = cluster.new_job_id()
     job.token = b""
     job.array_start_time = 0
+    job.array_lowest_code = None
     return job
 
 
@@ -155,6 +156,10 @@ def on_task_started(cluster: ClusterState, job: Job) -> None:
 def on_task_finished(cluster: ClusterState, job: Job) -> None:
     if not job.start_time:
         _update_start_time(cluster, job)
+    head = cluster.jobs[job.array_id]
+    if head.array_lowest_code is None or job.exit.code < head.array_lowest_code:
+        head.array_lowest_code = job.exit.code
+        cluster.mark_dirty(head)
     if job.failed:
         _count_failure(cluster, job, +1)
 

@@ -35,8 +35,9 @@ def shift_clock(cluster: ClusterState, seconds: float) -> None:
     cluster.recheck_all(cluster.jobs)
     for allocation in cluster.allocations.values():
         for step in allocation.steps.values():
-            step.start_time += seconds
-            cluster.effects.append(SaveStep(step))
+            if step.start_time:
+                step.start_time += seconds
+                cluster.effects.append(SaveStep(step))
     for node in cluster.node_table.by_index:
         _shift_node(cluster, node, seconds)
     cluster.statistics.on_clock_shift(seconds)

@@ -38,12 +38,16 @@ from batchyard.sched.model.job import (
     JobSpec,
     JobState,
     Rerun,
+    StateFlag,
 )
+from batchyard.sched.model.mail import MailEvent
 from batchyard.sched.model.node import PowerState
+from batchyard.sched.model.node_access import exclusive_mode, oversubscribe_mode
 from batchyard.sched.model.reasons import NO_REASON, EndReason, PendingReason
 from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.step import OUT_OF_MEMORY
 from batchyard.sched.policy import partitions, retry
+from batchyard.sched.policy.topology import is_exclusive_topo
 from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.cluster import ClusterState
 
@@ -90,24 +94,38 @@ TRANSITIONS: dict[tuple[JobPhase, JobPhase], str] = {
 class RequeueCause(Enum):
     """Why a job is requeued."""
 
-    REQUESTED = auto()  # scontrol requeue or requeuehold; the only cause for a job that has ended already
-    EXIT_CODE = auto()  # its script exited with a code in RequeueExit or RequeueExitHold
+    # Only these three apply to a job that has ended already.
+    REQUESTED = auto()  # scontrol requeue
+    REQUESTED_HOLD = auto()  # scontrol requeuehold
+    SPECIAL_EXIT = auto()  # requeuehold State=SpecialExit, or its script exited with a code in RequeueExitHold
+
+    EXIT_CODE = auto()  # its script exited with a code in RequeueExit
+    SCRIPT_FAILURE = auto()  # under --requeue=expedite; it is held, unless an epilog then finds a node at fault
     PREEMPTION = auto()  # at or before the end of its grace time, for a job or a reservation that needs its nodes
     NODE_FAILURE = auto()  # a node went down or has other devices than it had, or its script's supervisor was lost
     POWER_UP_FAILURE = auto()  # a node missed its ResumeTimeout, under requeue_on_resume_failure
     LAUNCH_FAILURE = auto()  # PrologSlurmctld failed, or a node could not run the Prolog at all
-    PROLOG_FAILURE = auto()  # a node's Prolog failed, which also holds the job
+    PROLOG_FAILURE = auto()  # a node's Prolog failed, which by default also holds the job
 
 
 _REQUEUE_REASONS: dict[RequeueCause, str] = {
     RequeueCause.REQUESTED: NO_REASON,
+    RequeueCause.REQUESTED_HOLD: NO_REASON,
+    RequeueCause.SPECIAL_EXIT: NO_REASON,
     RequeueCause.EXIT_CODE: NO_REASON,
+    RequeueCause.SCRIPT_FAILURE: NO_REASON,
     RequeueCause.PREEMPTION: EndReason.PREEMPTED,
     RequeueCause.NODE_FAILURE: EndReason.NODE_DOWN,
     RequeueCause.POWER_UP_FAILURE: EndReason.NODE_DOWN,
     RequeueCause.LAUNCH_FAILURE: EndReason.LAUNCH_FAILURE,
     RequeueCause.PROLOG_FAILURE: PendingReason.HELD_AFTER_PROLOG_FAILURE,
 }
+
+_REQUEUE_FLAGS = {
+    RequeueCause.SPECIAL_EXIT: StateFlag.SPECIAL_EXIT,
+    RequeueCause.SCRIPT_FAILURE: StateFlag.REQUEUE_HOLD,
+}
+_EXPEDITED_CAUSES = (RequeueCause.NODE_FAILURE, RequeueCause.POWER_UP_FAILURE, RequeueCause.LAUNCH_FAILURE)
 
 # How a job that may not be requeued ends after one of these faults.
 _STATE_WITHOUT_REQUEUE = {
@@ -127,6 +145,7 @@ _FIELDS_KEPT_ON_REQUEUE = (
     "retries",
     "reason",
     "held",
+    "state_flag",
     "failure",
     "unmet_dependencies",  # a job that was cancelled before it could start may have some
     "met_aftercorr",
@@ -136,6 +155,7 @@ _FIELDS_KEPT_ON_REQUEUE = (
     "task_id",
     "pending_tasks",
     "array_exit",
+    "array_lowest_code",
     "array_failed",
     "array_purged_exit",
     "array_start_time",
@@ -170,11 +190,15 @@ def start(
     """Give a pending job its resources. Backfill passes a `shortened_limit` where --time-min lets the job fit."""
     _enter(job, CONFIGURING if _must_power_up(cluster, placement) else PROLOG, JobState.RUNNING, by="start")
     cluster.queue.remove(job.id)
+    job.state_flag = None
     job.reason = NO_REASON
     job.start_time = cluster.now
     job.partition = partition
     job.placement = placement
-    job.time_limit = shortened_limit or partitions.time_limit(job.spec, cluster.node_table.partitions[partition])
+    partition_conf = cluster.node_table.partitions[partition]
+    job.exclusive = exclusive_mode(job.spec.request, partition_conf)
+    job.oversubscribe = oversubscribe_mode(job.spec.request, partition_conf)
+    job.time_limit = shortened_limit or partitions.time_limit(job.spec, partition_conf)
     if job.spec.deadline:
         until_deadline = max(1, int(job.spec.deadline - cluster.now))
         job.time_limit = min(job.time_limit or 2**31, until_deadline)
@@ -205,6 +229,8 @@ def allocate_nodes(cluster: ClusterState, job: Job) -> None:
             allocation.nodes |= node.bit
             held = replace(allocated.resources, cpus=NO_BITS) if job.suspend_time else allocated.resources
             cluster.node_table.allocate(node, job.id, held, job.owner.uid, excludes_other_users)
+    if is_exclusive_topo(partition, job.spec.request):
+        cluster.node_table.block_leaves(job.id, job.partition, allocation.nodes)
 
 
 def on_nodes_powered_up(cluster: ClusterState, job: Job) -> None:
@@ -223,7 +249,7 @@ def on_prologs_ended(cluster: ClusterState, job: Job) -> None:
     job.reason = NO_REASON
     job.failure = ""
     allocation = cluster.allocations[job.id]
-    allocation.retry_pending_steps = bool(allocation.pending_steps)
+    allocation.retry_pending_steps = bool(allocation.pending_steps or allocation.async_queues)
     cluster.job_changed(job)
 
 
@@ -232,6 +258,7 @@ def on_prologs_ended(cluster: ClusterState, job: Job) -> None:
 
 def suspend(cluster: ClusterState, job: Job) -> None:
     _enter(job, SUSPENDED, JobState.SUSPENDED, by="suspend")
+    job.state_flag = None  # a job that was stopped runs again when it is resumed
     job.suspend_time = cluster.now
     _apply_suspend_or_resume(cluster, job, "suspended")
 
@@ -313,6 +340,7 @@ def _end_run(cluster: ClusterState, job: Job, phase: JobPhase, state: JobState, 
         job.suspended_for += cluster.now - job.suspend_time
     if was_configuring:
         job.epilog_started = True  # no prolog has run, so no epilog must
+    job.state_flag = None
     job.reason = reason
     job.end_time = cluster.now
     cluster.statistics.count_end(cluster.now, job)
@@ -391,7 +419,7 @@ def requeue(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> 
 def _requeue_component(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> None:
     reason = _REQUEUE_REASONS[cause]
     job.held = hold
-    notifications.mail(cluster, job, "REQUEUE", "Requeued")
+    notifications.mail(cluster, job, "REQUEUE", MailEvent.REQUEUED)
     if job.finished:
         if job.array_id and job.failed:
             arrays.on_failed_task_requeued(cluster, job)
@@ -403,6 +431,22 @@ def _requeue_component(cluster: ClusterState, job: Job, cause: RequeueCause, hol
         cluster.job_changed(job, "REQUEUED")
     else:
         _end_run(cluster, job, REQUEUING, JobState.REQUEUED, reason)
+    is_expedited = cause in _EXPEDITED_CAUSES and wants_expedited_requeue(cluster, job) and not hold
+    cluster.jobs[job.id].state_flag = StateFlag.EXPEDITING if is_expedited else _REQUEUE_FLAGS.get(cause)
+
+
+def wants_expedited_requeue(cluster: ClusterState, job: Job) -> bool:
+    is_enabled = "enable_expedited_requeue" in cluster.settings.controller_parameters
+    return is_enabled and job.spec.expedite and bool(job.spec.requeue)
+
+
+def on_epilog_failed(cluster: ClusterState, job: Job) -> None:
+    """If the job's script has failed under --requeue=expedite, a node is now to blame, so the job is not held."""
+    for component in cluster.components_of(job):
+        if component.state_flag is StateFlag.REQUEUE_HOLD and component.held == USER_HOLD:
+            component.state_flag = StateFlag.EXPEDITING
+            component.held = NOT_HELD
+            cluster.job_changed(component, "its requeue is expedited")
 
 
 def fail_or_requeue(cluster: ClusterState, job: Job, cause: RequeueCause) -> None:
@@ -419,22 +463,26 @@ def fail_or_requeue(cluster: ClusterState, job: Job, cause: RequeueCause) -> Non
 
 def _queue_next_run(cluster: ClusterState, ended: Job) -> None:
     job = _next_run(cluster, ended)
+    job.previous_exit = ended.exit
     if ended.retry_cause:
         job.spec = retry.spec_for_retry(cluster, ended)
         job.retries += 1
         job.not_before = cluster.now + retry.backoff_seconds(job.retries)
     elif ended.elapsed(cluster.now) < QUICK_FAILURE_SECONDS and not ended.preempt_mode:
         job.quick_failures = ended.quick_failures + 1
-    if backoff := _backoff_seconds(job.quick_failures):
+    backoff = _backoff_seconds(job.quick_failures)
+    if backoff and job.state_flag is not StateFlag.EXPEDITING:
         job.not_before = cluster.now + backoff
     if ended.failed_node and ended.not_before > cluster.now:  # it would power up the node that was just powered down
         job.not_before = max(job.not_before, ended.not_before)
+    if job.spec.begin > cluster.now:  # it was updated while it was being requeued
+        job.not_before = max(job.not_before, job.spec.begin)
     log_line = f"is back in the queue, for retry {job.retries}" if ended.retry_cause else "is back in the queue"
     _replace_run(cluster, ended, job, log_line)
 
 
 def rerun(cluster: ClusterState, ended: Job, spec: JobSpec, owner: Identity, payload: tuple[bytes, ...]) -> None:
-    """Queue a finished job as if it had just been submitted with this spec. Only an administrator's hold stays."""
+    """Queue a finished job as if it had just been submitted with this spec. A hold stays if its owner can't lift it."""
     _check_transition(ended, PENDING, by="requeue")
     if ended.array_id and ended.failed:
         arrays.on_failed_task_requeued(cluster, ended)
@@ -449,7 +497,7 @@ def rerun(cluster: ClusterState, ended: Job, spec: JobSpec, owner: Identity, pay
     job.not_before = spec.begin
     job.unmet_dependencies = dependency_rules.initially_unmet(cluster, spec.dependencies)
     job.met_aftercorr = ()
-    if job.held != ADMIN_HOLD:
+    if job.held != ADMIN_HOLD or cluster.auth.is_operator(owner):
         job.held = USER_HOLD if spec.hold else NOT_HELD
     _replace_run(cluster, ended, job, f"rerun by {owner.name}")
 
@@ -462,6 +510,9 @@ def _next_run(cluster: ClusterState, ended: Job) -> Job:
 def _replace_run(cluster: ClusterState, ended: Job, job: Job, log_line: str) -> None:
     """The run that has ended stays in the history, and the new pending record takes its id."""
     ended.completing = False
+    ended.state_flag = None
+    ended.spec = ended.spec_as_run or ended.spec
+    ended.spec_as_run = None
     cluster.mark_dirty(ended)
     cluster.add_job(job)
     cluster.job_changed(job, log_line)

@@ -32,6 +32,7 @@ from batchyard.sched.state.subsystem import Subsystem
 from batchyard.sched.state.timeline import FOREVER, BackfillReservation
 
 _SUBMITTED_STATES = frozenset({JobState.PENDING, JobState.RUNNING, JobState.SUSPENDED, JobState.REQUEUED})
+_GROUP_LIMIT_GRACE = 30  # seconds that jobs may run on once their group's time is used up, as between Slurm's checks
 
 
 class LimitSubsystem(Subsystem):
@@ -175,7 +176,7 @@ def _count_job(cluster: ClusterState, job: Job) -> None:
         groups |= effective_limits(cluster, job.spec, job.owner.uid, partitions.get(name)).groups
 
     old = state.jobs.pop(job.id, NO_USAGE)
-    new = _job_usage(cluster, job, groups, job_limits.usage_factor, old) if groups else NO_USAGE
+    new = job_usage(cluster, job, groups, job_limits.usage_factor, old) if groups else NO_USAGE
     if new.submitted or new.nodes:
         state.jobs[job.id] = new
     if new == old:
@@ -199,7 +200,7 @@ def _count_job(cluster: ClusterState, job: Job) -> None:
             _schedule_time_check(cluster, job)
 
 
-def _job_usage(
+def job_usage(
     cluster: ClusterState, job: Job, groups: frozenset[GroupKey], usage_factor: float, old: JobUsage
 ) -> JobUsage:
     """Return what the job adds to its groups now. Its resources are added up once, and then taken from `old`."""
@@ -257,4 +258,5 @@ def _seconds_until_used_up(cluster: ClusterState, job: Job, limit: TresLimit) ->
         seconds = limit.amount / (usage.tres[limit.tres] * usage.usage_factor) - job.elapsed(now)
         return seconds if now + seconds < usage.end_time else inf
     counter = cluster.usage.counter(limit.counter)
-    return (limit.amount - counter.read_for_limit(limit.tres, now)) / (counter.rate_for_limit(limit.tres) or 1e-9)
+    left = limit.amount - counter.read_for_limit(limit.tres, now)
+    return left / (counter.rate_for_limit(limit.tres) or 1e-9) + _GROUP_LIMIT_GRACE

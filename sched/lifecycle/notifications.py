@@ -3,12 +3,18 @@
 An array counts as one job for --notify, and for mail unless --mail-type has ARRAY_TASKS.
 """
 
+from signal import SIGKILL
+
+from batchyard.conf.values.signals import signal_name
 from batchyard.sched.lifecycle import step_transitions
 from batchyard.sched.model.calls import SignalScope
-from batchyard.sched.model.events import SendMail, SendNotification
+from batchyard.sched.model.events import LogEvent, SendMail, SendNotification, SendToNode
 from batchyard.sched.model.explanation_text import format_job_id
 from batchyard.sched.model.job import Exit, Job, JobRef, JobState
+from batchyard.sched.model.mail import ArrayOutcome, MailEvent, is_about_whole_array
+from batchyard.sched.model.node_commands import NotifyStep
 from batchyard.sched.model.replies import JobEnded, JobUpdate
+from batchyard.sched.model.step import BATCH_STEP
 from batchyard.sched.model.summary import IDLE_GPU_SECONDS
 from batchyard.sched.state.cluster import ClusterState
 
@@ -19,11 +25,11 @@ _MAILS_WITH_SUMMARY = frozenset({"END", "FAIL", "TIME_LIMIT", "INVALID_DEPEND"})
 _EARLIEST_SIGNAL_SECONDS = 10  # after the job's start
 
 
-def mail(cluster: ClusterState, job: Job, mail_type: str, event: str) -> None:
+def mail(cluster: ClusterState, job: Job, mail_type: str, event: str, outcome: ArrayOutcome | None = None) -> None:
     """Send a mail about the event, if the job's --mail-type asks for it."""
     if mail_type in job.spec.mail_types:
-        about = JobRef(job.array_id) if _mails_for_whole_array(job) else _reference_to(job)
-        cluster.effects.append(SendMail(job, event, about if mail_type in _MAILS_WITH_SUMMARY else None))
+        about = JobRef(job.array_id) if is_about_whole_array(job) else _reference_to(job)
+        cluster.effects.append(SendMail(job, event, about if mail_type in _MAILS_WITH_SUMMARY else None, outcome))
 
 
 def _reference_to(job: Job) -> JobRef:
@@ -31,27 +37,47 @@ def _reference_to(job: Job) -> JobRef:
 
 
 def mail_begin(cluster: ClusterState, job: Job) -> None:
-    if not job.retries and not (_mails_for_whole_array(job) and cluster.arrays[job.array_id].has_started):
-        mail(cluster, job, "BEGIN", "Began")
+    if not job.retries and not (is_about_whole_array(job) and cluster.arrays[job.array_id].has_started):
+        mail(cluster, job, "BEGIN", MailEvent.BEGAN)
 
 
 def mail_end(cluster: ClusterState, job: Job) -> None:
-    if _mails_for_whole_array(job):
-        if not cluster.arrays[job.array_id].finished:
-            return
-        failed = cluster.jobs[job.array_id].array_failed
+    if not job.spec.mail_types:
+        return
+    outcome = None
+    if not is_about_whole_array(job):
+        failed = _counts_as_failure(job)
+    elif cluster.arrays[job.array_id].finished:
+        head = cluster.jobs[job.array_id]
+        records = [cluster.jobs[job_id] for job_id in cluster.arrays[job.array_id].records]
+        outcome = _array_outcome(head, records)
+        has_purged_failure = bool(head.array_purged_exit and head.array_purged_exit.status)
+        failed = has_purged_failure or any(map(_counts_as_failure, records))
     else:
-        failed = job.state not in (JobState.COMPLETED, JobState.CANCELLED)
+        return
     if job.state is JobState.TIMEOUT:
-        mail(cluster, job, "TIME_LIMIT", "Reached time limit")
-    if failed:
-        mail(cluster, job, "FAIL" if "FAIL" in job.spec.mail_types else "END", "Failed")
+        mail(cluster, job, "TIME_LIMIT", MailEvent.TIME_LIMIT)
+    if failed and "FAIL" in job.spec.mail_types:
+        mail(cluster, job, "FAIL", MailEvent.FAILED, outcome)
     else:
-        mail(cluster, job, "END", "Ended")
+        mail(cluster, job, "END", MailEvent.ENDED, outcome)
 
 
-def _mails_for_whole_array(job: Job) -> bool:
-    return bool(job.array_id) and "ARRAY_TASKS" not in job.spec.mail_types
+def _counts_as_failure(job: Job) -> bool:
+    return job.state not in (JobState.COMPLETED, JobState.CANCELLED)
+
+
+def _array_outcome(head: Job, records: list[Job]) -> ArrayOutcome:
+    """As in Slurm, a task that was ended without an exit of its own counts as killed."""
+    failures = [record.exit for record in records if record.failed]
+    if head.array_purged_exit:
+        failures.append(head.array_purged_exit)
+    return ArrayOutcome(
+        lowest_code=head.array_lowest_code or 0,
+        highest_code=max((exit.code for exit in failures), default=0),
+        highest_signal=max((exit.signal or int(SIGKILL) for exit in failures if not exit.code), default=0),
+        has_requeued_tasks=any(record.run for record in records),
+    )
 
 
 def notify_of_end(cluster: ClusterState, job: Job) -> None:
@@ -148,6 +174,20 @@ def _send_warning(cluster: ClusterState, job: Job, warning: str) -> None:
     elif signal := job.spec.warning:
         scope = SignalScope.BATCH if signal.batch_only else SignalScope.STEPS
         step_transitions.signal_job(cluster, job, signal.signal, scope)
+        if not signal.batch_only:
+            _report_if_nothing_is_signalled(cluster, job, signal.signal)
+
+
+def _report_if_nothing_is_signalled(cluster: ClusterState, job: Job, signal: int) -> None:
+    """Only steps get the warning signal by default, so a script without an srun would never know why it got none."""
+    steps = cluster.allocations[job.id].steps
+    script = steps.get(BATCH_STEP)
+    if not script or any(step.is_numbered for step in steps.values()):
+        return
+    name = signal_name(signal)
+    text = f"--signal={name} reached no process, since no srun step was running; --signal=B:{name} signals the script"
+    cluster.effects.append(SendToNode(script.nodes[0], NotifyStep(script.key, text)))
+    cluster.effects.append(LogEvent(text, job.id, cluster.now))
 
 
 def notify_waiters(cluster: ClusterState, job: Job) -> None:

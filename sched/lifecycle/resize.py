@@ -19,10 +19,10 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from batchyard.conf.values import hostlist
-from batchyard.sched.lifecycle import step_transitions
+from batchyard.sched.lifecycle import job_transitions, step_transitions
 from batchyard.sched.model.events import NodeChanged, SendToNode
 from batchyard.sched.model.job import Job, JobState, LeavingNode, Resize
-from batchyard.sched.model.step import EPILOG_STEP, HOOKS, Step
+from batchyard.sched.model.step import EPILOG_STEP, EXTERN_STEP, HOOKS, Step
 from batchyard.sched.policy.tres import allocated_tres
 from batchyard.sched.state.cluster import ClusterState
 
@@ -46,7 +46,7 @@ def remove_nodes(
     allocation.node_resources = []  # the next step fills it in again
     allocation.retry_pending_steps = True
     if step_cause:
-        needing_them = [step for step in _steps_on(cluster, job, names) if not step.spec.no_kill]
+        needing_them = [step for step in _steps_on(cluster, job, names) if not _survives_loss_of_nodes(step)]
         step_transitions.stop_all(cluster, job, needing_them, step_cause)
     for subsystem in cluster.subsystems:
         subsystem.on_job_resized(job)
@@ -64,6 +64,10 @@ def _steps_on(cluster: ClusterState, job: Job, names: Collection[str]) -> list[S
     """The user's steps that run on any of the nodes. A prolog or an epilog is left to end by itself."""
     steps = cluster.allocations[job.id].steps.values()
     return [step for step in steps if step.id not in HOOKS and any(name in names for name in step.unfinished_nodes)]
+
+
+def _survives_loss_of_nodes(step: Step) -> bool:
+    return step.spec.no_kill or step.id == EXTERN_STEP
 
 
 def _stop_tasks(cluster: ClusterState, job: Job) -> None:
@@ -106,18 +110,17 @@ def _release_finished(cluster: ClusterState, job: Job) -> None:
             _release(cluster, job, leaving.allocated.node)
         else:
             staying.append(leaving)
-    if len(staying) < len(job.leaving_nodes):
-        job.leaving_nodes = tuple(staying)
-        cluster.mark_dirty(job)
+    if len(staying) == len(job.leaving_nodes):
+        return
+    job.leaving_nodes = tuple(staying)
+    cluster.mark_dirty(job)
+    job_transitions.allocate_nodes(cluster, job)
+    cluster.timeline.drop_all_reservations()  # they were made as if the nodes were held until the job's end
+    cluster.timeline.backfill.pass_due = True
 
 
 def _release(cluster: ClusterState, job: Job, name: str) -> None:
-    node = cluster.node_table.nodes.get(name)
-    if not node:
-        return
-    node.last_busy = cluster.now
-    cluster.node_table.release(node, job.id)
-    cluster.allocations[job.id].nodes &= ~node.bit
-    cluster.effects.append(NodeChanged(name))
-    cluster.timeline.drop_all_reservations()  # they were made as if the node were held until the job's end
-    cluster.timeline.backfill.pass_due = True
+    if node := cluster.node_table.nodes.get(name):
+        node.last_busy = cluster.now
+        cluster.node_table.release(node, job.id)
+        cluster.effects.append(NodeChanged(name))

@@ -14,6 +14,8 @@ from batchyard.sched.model.reasons import EndReason
 from batchyard.sched.model.replies import JobsReply, StepUpdate
 from batchyard.sched.model.step import (
     BATCH_STEP,
+    EPILOG_STEP,
+    EXTERN_STEP,
     HOOKS,
     OUT_OF_MEMORY,
     PROLOG_STEP,
@@ -23,7 +25,7 @@ from batchyard.sched.model.step import (
     step_label,
     worst_exit,
 )
-from batchyard.sched.model.usage import Usage, merge_usage
+from batchyard.sched.model.usage import StepProcess, Usage, merge_usage
 from batchyard.sched.state.cluster import ClusterState
 
 
@@ -53,12 +55,14 @@ def on_step_result(cluster: ClusterState, node: str, result: StepResult) -> None
     on_usage_sample(cluster, node, step.key, result.usage)  # an sstat that waits gets no other answer from this node
     if step.id in HOOKS:
         _on_hook_result(cluster, job, step, node, result)
-    else:
+    elif step.id != EXTERN_STEP:  # which goes on on its other nodes
         _on_tasks_result(cluster, job, step, result)
     if step.id == BATCH_STEP:
         _on_script_result(cluster, job, node, result)
     if not step.unfinished_nodes:
         _on_last_result(cluster, job, step)
+    elif job.leaving_nodes:  # this may be one of them
+        cluster.recheck(job.id)
 
 
 def _on_last_result(cluster: ClusterState, job: Job, step: Step) -> None:
@@ -106,17 +110,24 @@ def _on_script_result(cluster: ClusterState, job: Job, node: str, result: StepRe
     elif result.failure:
         job_transitions.end(cluster, job, JobState.FAILED, EndReason.LAUNCH_FAILURE)
     elif not exit.signal and exit.code in settings.requeue_exit_hold:
-        job_transitions.requeue(cluster, job, RequeueCause.EXIT_CODE, USER_HOLD)
+        job_transitions.requeue(cluster, job, RequeueCause.SPECIAL_EXIT, USER_HOLD)
     elif not exit.signal and exit.code in settings.requeue_exit:
         job_transitions.requeue(cluster, job, RequeueCause.EXIT_CODE, NOT_HELD)
     elif exit.status == OUT_OF_MEMORY.status and OUT_OF_MEMORY in (exit, job.derived_exit):
         job_transitions.end_out_of_memory(cluster, job)  # the script ran out of memory, or passed on an srun's status
+    elif exit.status and _is_requeued_on_failure(cluster, job):
+        job_transitions.requeue(cluster, job, RequeueCause.SCRIPT_FAILURE, job.held or USER_HOLD)
     elif exit.signal:
         job_transitions.end(cluster, job, JobState.FAILED, EndReason.RAISED_SIGNAL)
     elif exit.code:
         job_transitions.end(cluster, job, JobState.FAILED, EndReason.NON_ZERO_EXIT_CODE)
     else:
         job_transitions.end(cluster, job, JobState.COMPLETED)
+
+
+def _is_requeued_on_failure(cluster: ClusterState, job: Job) -> bool:
+    """Under --requeue=expedite. A preemption or --retry decides for itself what becomes of the job."""
+    return job_transitions.wants_expedited_requeue(cluster, job) and not (job.preempt_mode or job.spec.retry)
 
 
 def _on_hook_result(cluster: ClusterState, job: Job, step: Step, node: str, result: StepResult) -> None:
@@ -138,6 +149,8 @@ def _on_hook_result(cluster: ClusterState, job: Job, step: Step, node: str, resu
     if step.id == PROLOG_STEP and job.active:
         job.failure = problem
         _on_prolog_failure(cluster, job, node, result)
+    elif step.id == EPILOG_STEP and node != CONTROLLER:
+        job_transitions.on_epilog_failed(cluster, job)
 
 
 def _on_prolog_failure(cluster: ClusterState, job: Job, node: str, result: StepResult) -> None:
@@ -146,6 +159,8 @@ def _on_prolog_failure(cluster: ClusterState, job: Job, node: str, result: StepR
         job_transitions.end(cluster, job, state, EndReason.LAUNCH_FAILURE, Exit(1))
     elif node == CONTROLLER or result.lost or not job.spec.requeue:
         _retry_after_fault(cluster, job, node, result, RequeueCause.LAUNCH_FAILURE)
+    elif "nohold_on_prolog_fail" in cluster.settings.scheduler_parameters:  # the node is drained, so this ends
+        job_transitions.requeue(cluster, job, RequeueCause.PROLOG_FAILURE, job.held)
     else:
         job_transitions.requeue(cluster, job, RequeueCause.PROLOG_FAILURE, USER_HOLD)
 
@@ -166,7 +181,9 @@ def _drain(cluster: ClusterState, name: str, reason: str) -> None:
         node_transitions.transition(cluster, node, NodeTransition.DRAIN, reason)
 
 
-def on_usage_sample(cluster: ClusterState, node: str, key: StepKey, usage: Usage) -> None:
+def on_usage_sample(
+    cluster: ClusterState, node: str, key: StepKey, usage: Usage, processes: tuple[StepProcess, ...] = ()
+) -> None:
     """Add a node's figures to each sstat request that waits for them, and answer those that are then complete."""
     allocation = cluster.allocations.get(key.job)
     if not allocation:
@@ -177,6 +194,7 @@ def on_usage_sample(cluster: ClusterState, node: str, key: StepKey, usage: Usage
         request.unanswered.remove((key.step, node))
         step = request.steps[key.step]
         step.usage = merge_usage(step.usage, usage)
+        step.processes += processes
         if not request.unanswered:
             del allocation.stat_requests[rpc_id]
             cluster.waiters.reply(rpc_id, JobsReply([cluster.jobs[key.job]], list(request.steps.values())))

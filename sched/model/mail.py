@@ -34,7 +34,7 @@ def is_about_whole_array(job: Job) -> bool:
     return bool(job.array_id) and "ARRAY_TASKS" not in job.spec.mail_types
 
 
-def subject(job: Job, event: str, outcome: ArrayOutcome | None, now: float) -> str:
+def mail_subject(job: Job, event: str, outcome: ArrayOutcome | None, now: float) -> str:
     """One line of printable characters, whatever the job's name holds."""
     if is_about_whole_array(job):
         label = f"Array Summary Job_id={job.array_id}_* ({job.array_id})"
@@ -84,7 +84,7 @@ def _queued_time(job: Job) -> str:
     return format_duration(job.start_time - job.submit_time)
 
 
-def variables(job: Job, event: str, outcome: ArrayOutcome | None, now: float) -> dict[str, str]:
+def mail_variables(job: Job, event: str, outcome: ArrayOutcome | None, now: float) -> dict[str, str]:
     values = {
         "SLURM_JOB_MAIL_TYPE": str(event),
         "SLURM_JOB_STATE": JobState.PENDING.value if event == MailEvent.REQUEUED else job.state.value,

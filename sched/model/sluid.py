@@ -21,8 +21,13 @@ def original_sluid(job: Job) -> str:
     return format_sluid(job.id, job.run)
 
 
+def sluid_number(job_id: int, run: int, resizes: int) -> int:
+    """The number that a SLUID spells, which sacct shows as DBIndex."""
+    return (resizes << _JOB_ID_BITS | job_id) << _RUN_BITS | run
+
+
 def format_sluid(job_id: int, run: int, resizes: int = 0) -> str:
-    number = (resizes << _JOB_ID_BITS | job_id) << _RUN_BITS | run
+    number = sluid_number(job_id, run, resizes)
     digits = (_DIGITS[(number >> shift) & 31] for shift in range(60, -1, -5))
     return "s" + "".join(digits)
 

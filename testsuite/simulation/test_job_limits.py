@@ -138,7 +138,7 @@ def test_limits_fill_in_what_was_left_open():
 def test_jobs_end_when_the_minutes_are_used_up(command, reason):
     rig = lab(command, decay_half_life=0)
     jobs = rig.job(ntasks=2), rig.job(BOB, ntasks=2)
-    rig.wait(299)
+    rig.wait(329)  # the 300 s that the limit allows, and 30 s of grace
     assert all(job.active for job in jobs)
     rig.wait(2)
     assert all(job.state is JobState.TIMEOUT for job in jobs)

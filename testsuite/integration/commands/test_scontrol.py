@@ -1,6 +1,7 @@
 """scontrol on a running cluster."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -70,6 +71,24 @@ def test_suspend_notify_and_requeue(running):
     script(f"update JobId={running} StartTime=now", f"release {running}")
     atf.wait_for_job_state(running, "RUNNING", fatal=True)
     assert atf.get_job_parameter(running, "Restarts") == "1"
+
+
+def test_a_job_shrinks_itself_and_corrects_its_environment():
+    atf.make_bash_script(
+        "shrink.sh",
+        """scontrol update JobId=$SLURM_JOB_ID NumNodes=1 && . ./slurm_job_${SLURM_JOB_ID}_resize.sh
+        srun printenv SLURMD_NODENAME SLURM_JOB_NODELIST""",
+    )
+    job = atf.submit_job_sbatch("-W -N2 -o shrunk shrink.sh", fatal=True)
+    assert Path("shrunk").read_text().splitlines()[-2:] == ["node1", "node1"]
+    records = atf.run_command_output(f"sacct -XnP -o state,nodelist -j {job}", fatal=True)
+    assert records.split() == ["RESIZING|node[1-2]", "COMPLETED|node1"]
+
+
+def test_a_log_level_lasts_until_a_reconfigure():
+    level = "show config SlurmctldDebug"
+    shown = script("setdebug 6", "setdebug debug nodes=node1", level, "reconfigure", level)
+    assert [line.split()[-1] for line in shown.splitlines()] == ["debug2", "info"]
 
 
 def test_nodes():

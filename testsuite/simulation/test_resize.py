@@ -1,0 +1,120 @@
+"""Shrinking a running job."""
+
+import pytest
+from simulation.accounting_rig import ANN, BOB, AccountingRig
+
+from batchyard.sched.model import calls, events
+from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState
+from batchyard.sched.model.node_commands import SetStepState
+from batchyard.sched.model.replies import BAD_NODE, NOT_SUPPORTED
+from batchyard.sched.model.resize import is_earlier_size, records_by_size
+from batchyard.sched.model.resources import ResourceRequest
+from batchyard.sched.model.sluid import original_sluid, parse_sluid, sluid
+from batchyard.sched.model.step import BATCH_STEP, EPILOG_STEP, PROLOG_STEP, StepKey, StepSpec
+
+WHOLE_CLUSTER = {"min_nodes": 3, "max_nodes": 3, "exclusive": "NODE"}
+
+
+class ResizeRig(AccountingRig):
+    def __init__(self, *commands, **settings):
+        self.stopped = set()  # the node and step id of each step that was told to stop there
+        super().__init__(*commands, **settings)
+
+    def observe(self, effect):
+        if isinstance(effect, events.SendToNode) and isinstance(effect.command, SetStepState) and effect.command.stop:
+            self.stopped.add((effect.node, effect.command.key.step))
+
+    def shrink(self, job, **request):
+        """The refusal's message, if there is one."""
+        rpc = calls.UpdateJobs((JobRef(job.id),), tuple(request), JobSpec(request=ResourceRequest(**request)))
+        return next((refusal.message for _, refusal in self.call(rpc, ANN)[0].failures), None)
+
+    def end_everywhere(self, step_id):
+        for node, key in [each for each in self.running if each[1].step == step_id]:
+            self.end(node, key)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_node_is_given_back_after_its_tasks_and_its_epilog(restart):
+    rig = ResizeRig(hooks=True)
+    job = rig.job(**WHOLE_CLUSTER)
+    rig.end_everywhere(PROLOG_STEP)
+    rig.call(calls.CreateStep(rig.token(), job.id, StepSpec()), ANN)
+    waiting = rig.job(BOB, nodelist=("c",))
+
+    assert not rig.shrink(job, min_nodes=2, max_nodes=2)
+    for step_id in (0, EPILOG_STEP):
+        if restart:
+            rig.restart()
+        assert rig.cluster.jobs[waiting.id].state is JobState.PENDING
+        rig.end("c", StepKey(job.id, 0, step_id), Exit(0, 15) if step_id == 0 else Exit())
+    rig.wait(1)
+    assert rig.stopped == {("c", 0)}
+    assert rig.cluster.jobs[job.id].nodes == ["a", "b"]
+    assert rig.cluster.jobs[waiting.id].nodes == ["c"]
+
+    rig.finish(job.id)  # the rig fails if the epilog is launched on a node twice
+    assert {node for node, key in rig.launched if key.step == EPILOG_STEP} >= {"a", "b", "c"}
+
+
+def test_a_job_that_ends_while_a_node_is_leaving_frees_them_all():
+    rig = ResizeRig(hooks=True)
+    job = rig.job(**WHOLE_CLUSTER)
+    rig.end_everywhere(PROLOG_STEP)
+    rig.shrink(job, nodelist=("a", "c"))
+    rig.end("a", StepKey(job.id, 0, BATCH_STEP))
+    rig.finish(job.id)
+    assert job.state is JobState.COMPLETED
+    assert not any(node.job_uids for node in rig.cluster.node_table.by_index)
+
+
+@pytest.mark.parametrize(
+    ("change", "refusal"),
+    [
+        ({"nodelist": ("b",)}, BAD_NODE),
+        ({"nodelist": ("a", "c")}, BAD_NODE),
+        ({"nodelist": ()}, BAD_NODE),
+        ({"min_nodes": 3, "max_nodes": 3}, NOT_SUPPORTED),
+        ({"min_nodes": 2, "max_nodes": 2}, None),
+    ],
+)
+def test_a_job_keeps_its_batch_host_and_never_grows(change, refusal):
+    rig = ResizeRig()
+    job = rig.job(nodelist=("a", "b"), min_nodes=2, max_nodes=2)
+    assert rig.shrink(job, **change) == refusal
+    assert (job.nodes, job.resizes) == (["a", "b"], ())
+
+
+def test_shrinking_can_be_switched_off():
+    rig = ResizeRig(scheduler_parameters=("disable_job_shrink",))
+    assert rig.shrink(rig.job(**WHOLE_CLUSTER), nodelist=("a",)) == NOT_SUPPORTED
+
+
+def test_limits_and_usage_follow_the_new_size():
+    accounts = "add account lab GrpTRES=cpu=20", "add user ann account=lab"
+    rig = ResizeRig(*accounts, enforce=("associations", "limits"), decay_half_life=0)
+    job = rig.job(time_limit=600, **WHOLE_CLUSTER)
+    rig.wait(100)
+    rig.shrink(job, nodelist=("a",))
+    rig.wait(100)
+    rig.restart()
+    assert rig.shares()["ann"].usage == pytest.approx(20 * 100 + 8 * 100)
+    assert rig.job(time_limit=60, ntasks=12).active
+
+
+def test_each_size_has_a_record_and_a_sluid_of_its_own():
+    rig = ResizeRig()
+    job = rig.job(**WHOLE_CLUSTER)
+    for nodes in (("a", "c"), ("a",)):
+        rig.wait(10)
+        rig.shrink(job, nodelist=nodes)
+    rig.wait(5)
+    rig.finish(job.id)
+    records = records_by_size(job)
+    assert [("".join(each.nodes), each.elapsed(rig.now), is_earlier_size(each)) for each in records] == [
+        ("abc", 10, True),
+        ("ac", 10, True),
+        ("a", 5, False),
+    ]
+    assert [parse_sluid(sluid(each)) for each in records] == [JobRef(job.id, run=0, resizes=n) for n in range(3)]
+    assert {original_sluid(each) for each in records} == {sluid(records[0])}
