@@ -1,6 +1,7 @@
 """sshare: each association's shares, set against its usage."""
 
 import os
+import sys
 from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
@@ -17,12 +18,13 @@ from batchyard.client.views.data_parser import document
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.field import Field, FieldTable
 from batchyard.conf.records import Settings
+from batchyard.sched.model.accounts import PARENT_SHARES
 from batchyard.sched.model.fairshare import AssocShares, ListShares, ShareList
 from batchyard.sched.model.tres import BUILT_IN_TRES, Tres
 
 COMMAND = Command(
     "sshare",
-    "Usage: sshare [OPTIONS]",
+    "Usage: sshare [OPTIONS]\n\nValid OPTIONs are:",
     (
         Option("accounts", "A", "NAMES", "only these accounts", parse_list, accumulates=True),
         Option("all", "a", help="show every user, and not only you"),
@@ -30,9 +32,11 @@ COMMAND = Command(
         Option("partition", "m", help="show each association's partition"),
         Option("users", "u", "USERS", "show these users", parse_list, accumulates=True),
         Option("Users", "U", help="show only users, and no accounts"),
-        *(option for option in REPORT_OPTIONS if option.name != "noconvert"),
-        *(option for option in query.query_options("SSHARE") if option.name not in ("federation", "local")),
-        *help_options("h"),
+        Option("noheader", "nh", help="print no heading"),
+        *(option for option in REPORT_OPTIONS if option.name not in ("noconvert", "noheader")),
+        *(option for option in query.query_options("SSHARE") if option.name not in ("federation", "local", "verbose")),
+        Option("verbose", "v", help="display more information", accumulates=True),
+        *help_options(),
     ),
 )
 
@@ -95,7 +99,8 @@ FIELDS: FieldTable[SshareRow] = FieldTable(
 
 
 def main(argv: list[str], console: Console) -> int:
-    values, operands = query.parse(COMMAND, argv, console)
+    # As in Slurm, --usage gives the whole help.
+    values, operands = query.parse(COMMAND, ["--help" if word == "--usage" else word for word in argv], console)
     query.refuse_operands(operands)
     if "helpformat" in values:
         write_lines(helpformat_lines(FIELDS))
@@ -113,7 +118,8 @@ def main(argv: list[str], console: Console) -> int:
         return 0
     layout = ReportLayout(values.get("format") or _default_format(values, shares.classic), FIELDS, values)
     if values.get("verbose"):
-        write_lines(_requested_lines("Users", users) + _requested_lines("Accounts", accounts))
+        for line in _requested_lines("Users", users) + _requested_lines("Accounts", accounts):
+            print(line, file=sys.stderr)
     if values.get("clusters") and not values.get("noheader"):
         write_lines([f"CLUSTER: {context.cluster_name}"])
     write_lines(layout.lines(rows))
@@ -133,10 +139,11 @@ def _select_rows(
     shares: ShareList, settings: Settings, users: list[str], accounts: list[str], only_users: bool
 ) -> list[SshareRow]:
     tres_names = list(dict.fromkeys((*BUILT_IN_TRES, *settings.tracked_tres, *shares.tres)))
+    lower_users = {name.lower() for name in users}
     rows = []
     shown_by_depth: list[bool] = []  # whether each association on the way down to the current one is shown
     for assoc in shares.associations:
-        is_wanted_user = not users or assoc.user in users
+        is_wanted_user = not users or assoc.user.lower() in lower_users
         is_shown = is_wanted_user if assoc.user else not only_users
         if accounts and assoc.account not in accounts:
             is_shown = False
@@ -185,7 +192,7 @@ def _dump_row(row: SshareRow) -> document.JsonObject:
         limit = document.limit_number(None) if minutes is None else document.optional_number(minutes)
         run_seconds.append({"name": name, "value": document.optional_number(assoc.seconds_to_run.get(name, 0))})
         group_minutes.append({"name": name, "value": limit})
-        usage.append({"name": name, "value": assoc.seconds.get(name, 0)})
+        usage.append({"name": name, "value": float(assoc.seconds.get(name, 0))})
     return {
         "id": assoc.id,
         "cluster": row.cluster,
@@ -193,7 +200,7 @@ def _dump_row(row: SshareRow) -> document.JsonObject:
         "parent": assoc.parent,
         "partition": assoc.partition,
         "shares_normalized": _dump_float(assoc.norm_shares),
-        "shares": document.optional_number(assoc.shares),
+        "shares": document.optional_number(PARENT_SHARES if assoc.shares is None else assoc.shares),
         "tres": {"run_seconds": run_seconds, "group_minutes": group_minutes, "usage": usage},
         "effective_usage": _dump_float(assoc.effective_usage),
         "usage_normalized": _dump_float(assoc.norm_usage),

@@ -23,8 +23,12 @@ _NAME_KEYS = {
 _NOTHING_DONE = {
     EditVerb.ADD: " Nothing new added.",
     EditVerb.LOAD: " Nothing new added.",
-    EditVerb.MODIFY: " Nothing modified",
+    EditVerb.MODIFY: "  Nothing modified",
     EditVerb.DELETE: " Nothing deleted",
+}
+_NOTHING_DONE_BY_ENTITY = {
+    (EditVerb.ADD, EditEntity.USER): " Nothing added.",
+    (EditVerb.DELETE, EditEntity.COORDINATOR): " Nothing removed",
 }
 
 
@@ -56,10 +60,7 @@ def parse_edit(verb: EditVerb, entity: EditEntity, words: Sequence[str]) -> Acco
 def commit(session: CommandSession, edits: Sequence[AccountingEdit]) -> None:
     """Send the edits. Without --immediate, show a dry run first, and ask. Nothing is locked meanwhile."""
     console = session.console
-    if session.values.get("readonly"):
-        raise Failure("Can't run this command in readonly mode")
-    if "json" in session.values:
-        raise Failure("--json is only for listings")
+    require_writable(session)
     for edit in edits:
         options = (f"{option.key}{option.sign}={option.value}" for option in (*edit.where, *edit.settings))
         console.info(" ".join((edit.verb, edit.entity, *options)), verbosity=1)
@@ -67,26 +68,46 @@ def commit(session: CommandSession, edits: Sequence[AccountingEdit]) -> None:
     rpc = session.context().rpc
     must_ask = not session.values.get("immediate")
     report = rpc.call(EditAccounts(tuple(edits), new_token(), dry_run=must_ask), EditReport)
+    lines = [*report.notes, *report.lines]
     if not report.lines:
-        write_lines([_NOTHING_DONE[edits[0].verb]])
-        raise Failure
+        _report_nothing_done(edits, lines)
+        return
     for warning in report.warnings:
         console.warn(warning)
-    if must_ask or console.verbosity >= 0:
-        write_lines(map(printable, report.lines))
-    if not must_ask:
-        return
-    if _user_confirms():
-        rpc.call(EditAccounts(tuple(edits), new_token()), EditReport)
-    else:
-        write_lines([" Changes Discarded"])
+    if must_ask:
+        if confirm(lines):
+            rpc.call(EditAccounts(tuple(edits), new_token()), EditReport)
+    elif console.verbosity >= 0:
+        write_lines(map(printable, lines))
 
 
-def _user_confirms() -> bool:
+def _report_nothing_done(edits: Sequence[AccountingEdit], notes: list[str]) -> None:
+    """That is a failure, except for a file whose content is all there already."""
+    is_load = any(edit.verb is EditVerb.LOAD for edit in edits)
+    verb = EditVerb.LOAD if is_load else edits[0].verb
+    last_line = _NOTHING_DONE_BY_ENTITY.get((verb, edits[0].entity), _NOTHING_DONE[verb])
+    write_lines(map(printable, [*notes, last_line]))
+    if not is_load:
+        raise Failure
+
+
+def require_writable(session: CommandSession) -> None:
+    if session.values.get("readonly"):
+        raise Failure("Can't run this command in readonly mode")
+    if "json" in session.values:
+        raise Failure("--json is only for listings")
+
+
+def confirm(report: list[str]) -> bool:
+    """Show what would change, and ask whether to commit it."""
+    write_lines(map(printable, report))
     try:
         answer = input("Would you like to commit changes?\n(N/y): ")
     except EOFError:
         answer = ""
     if not sys.stdin.isatty():  # no terminal has echoed the end of the line
         write_lines([""])
-    return answer.strip().lower() in ("y", "yes")
+    is_confirmed = answer.strip().lower() in ("y", "yes")
+    if not is_confirmed:
+        write_lines([" Changes Discarded"])
+    return is_confirmed

@@ -46,11 +46,17 @@ def _qos_field(name: str, heading: str, width: int, get: Callable[[Qos], Any]) -
     return _record_field(name, heading, width, "qos", lambda qos, _: get(qos))
 
 
-def _local_cluster_field(name: str, width: int, get: Callable[[SacctmgrView], Any]) -> Field[SacctmgrRow]:
-    """It is blank for any other cluster, of which nothing but the name is known."""
+def _local_cluster_field(
+    name: str, width: int, get: Callable[[SacctmgrView], Any], elsewhere: object = None
+) -> Field[SacctmgrRow]:
+    """Any other cluster, of which nothing but the name is known, has the value `elsewhere`."""
     return _association_field(
-        name, name, width, lambda root, view: get(view) if root.cluster == view.local_cluster else None
+        name, name, width, lambda root, view: get(view) if root.cluster == view.local_cluster else elsewhere
     )
+
+
+def _constant_field(name: str, heading: str, width: int, value: object = None) -> Field[SacctmgrRow]:
+    return _row_field(name, heading, width, lambda _: value)
 
 
 def _value_field(name: str, width: int) -> Field[SacctmgrRow]:
@@ -77,6 +83,8 @@ def _limit_field(name: str, record_name: str) -> Field[SacctmgrRow]:
         width = 11
     elif name == "GrpTRESRunMins":  # Slurm cuts this heading short
         width = 13
+    elif "RunMinsPer" in name:
+        width = 22
     elif "TRES" in name:
         width = max(13, len(heading))
     else:
@@ -142,8 +150,8 @@ def _coordinators(row: SacctmgrRow) -> str:
 
 
 def _account_flags(row: SacctmgrRow) -> str:
-    account = row.view.database.accounts.get(_account_name(row))
-    return "UsersAreCoords" if account and account.users_coordinate else ""
+    account = None if _user_name(row) else row.view.database.accounts.get(_account_name(row))
+    return "UsersAreCoords" if account and account.users_coordinate else "None"
 
 
 def _qos_ids(association: Association, view: SacctmgrView) -> str:
@@ -191,13 +199,20 @@ USERS = FieldTable[SacctmgrRow](
     _COMMENT,
 )
 CLUSTERS = FieldTable[SacctmgrRow](
-    *_ASSOCIATION_FIELDS,
+    *(field for field in _ASSOCIATION_FIELDS if field.name != "ID"),
     _local_cluster_field("ControlHost", 15, lambda view: view.context.configuration.settings.controller_address),
-    _local_cluster_field("ControlPort", 12, lambda view: view.context.configuration.settings.controller_port),
-    _local_cluster_field("RPC", 5, lambda _: RPC_VERSION),
-    _local_cluster_field("NodeCount", 9, lambda view: len(view.context.nodes)),
+    _local_cluster_field("ControlPort", 12, lambda view: view.context.configuration.settings.controller_port, 0),
+    _local_cluster_field("RPC", 5, lambda _: RPC_VERSION, 0),
+    _local_cluster_field("NodeCount", 9, lambda view: len(view.context.nodes), 0),
     _local_cluster_field("NodeNames", 20, lambda view: hostlist.compress(list(view.context.nodes))),
     _local_cluster_field("TRES", 20, lambda view: _format_tres(view.cluster_tres())),
+    # No cluster is classified, or in a federation.
+    _constant_field("Classification", "Class", 9),
+    _constant_field("Features", "Features", 20),
+    _constant_field("Federation", "Federation", 10),
+    _constant_field("FedState", "FedState", 12, "NA"),
+    _constant_field("FedStateRaw", "FedStateRaw", 11, 0),
+    _constant_field("ID", "ID", 6, 0),
 )
 QOS = FieldTable[SacctmgrRow](
     _qos_field("Name", "Name", 10, lambda qos: qos.name),
@@ -213,6 +228,12 @@ QOS = FieldTable[SacctmgrRow](
     _qos_field("UsageThreshold", "UsageThres", 10, lambda qos: _format_factor(qos.usage_threshold)),
     _qos_field("LimitFactor", "LimitFactor", 11, lambda qos: _format_factor(qos.limit_factor)),
     *_limit_fields(QOS_LIMITS, "qos"),
+    # The old names of two limits for each user keep their own headings.
+    _qos_field("MaxJobs", "MaxJobs", 7, lambda qos: qos.limits.get("MaxJobsPerUser", {}).get("")),
+    _qos_field("MaxSubmitJobs", "MaxSubmit", 9, lambda qos: qos.limits.get("MaxSubmitJobsPerUser", {}).get("")),
+)
+PROBLEMS = FieldTable[SacctmgrRow](
+    _value_field("Cluster", 10), _value_field("Account", 10), _value_field("User", 10), _value_field("Problem", 40)
 )
 TRES = FieldTable[SacctmgrRow](_value_field("Type", 8), _value_field("Name", 15), _value_field("ID", 6))
 WCKEYS = FieldTable[SacctmgrRow](

@@ -10,15 +10,18 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from batchyard.cli.common.console import Console, write_lines
 from batchyard.cli.common.interactive import CommandSession, match_abbreviation
 from batchyard.cli.sacctmgr.edits import commit, parse_edit
 from batchyard.cli.sacctmgr.rows import SacctmgrView
 from batchyard.cli.sacctmgr.syntax import unquote
 from batchyard.client.errors import Failure
 from batchyard.client.values import parse_text
+from batchyard.client.views.escaping import printable
 from batchyard.conf.values.sizes import format_amount
 from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.accounts import (
+    PARENT_SHARES,
     ROOT,
     Account,
     AccountingEdit,
@@ -33,8 +36,27 @@ from batchyard.sched.model.accounts import (
 from batchyard.sched.state.accounting_database import AccountingDatabase
 
 _MAX_FILE_BYTES = 16 << 20
+_FILE_COMMENT = "# For `sacctmgr load`. Each Account and User line belongs to the Parent above it."
 _TITLES = ("QOS", "Cluster", "Parent", "Account", "User")
-_KEYS_IN_FILES = {"MaxTRES": "MaxTRESPerJob", "MaxTRESMins": "MaxTRESMinsPerJob", "MaxWall": "MaxWallDurationPerJob"}
+_KEYS_IN_FILES = {
+    "MaxJobsAccruePerAccount": "MaxJobsAccruePA",
+    "MaxJobsAccruePerUser": "MaxJobsAccruePU",
+    "MaxJobsPerAccount": "MaxJobsPA",
+    "MaxJobsPerUser": "MaxJobsPU",
+    "MaxSubmitJobsPerAccount": "MaxSubmitJobsPA",
+    "MaxSubmitJobsPerUser": "MaxSubmitJobsPU",
+    "MaxTRES": "MaxTRESPerJob",
+    "MaxTRESMins": "MaxTRESMinsPerJob",
+    "MaxWall": "MaxWallDurationPerJob",
+    "MinPrioThreshold": "MinPrioThresh",
+    "MinTRES": "MinTRESPerJob",
+}
+# The limits of an association in the order of Slurm's dumps, so that the two can be compared line by line.
+_ASSOCIATION_LIMIT_ORDER = (
+    *("GrpTRESMins", "GrpTRESRunMins", "GrpTRES", "GrpJobs", "GrpJobsAccrue", "GrpSubmitJobs", "GrpWall"),
+    *("MaxTRESMins", "MaxTRES", "MaxTRESPerNode", "MaxJobs", "MaxJobsAccrue", "MaxSubmitJobs", "MaxWall"),
+    "MinPrioThreshold",
+)
 _CLEANABLE = {"user": EditEntity.USER, "account": EditEntity.ACCOUNT, "qos": EditEntity.QOS}
 
 # One part of a line: its name, or a setting. A colon ends it.
@@ -82,18 +104,33 @@ def dump(session: CommandSession, words: Sequence[str]) -> None:
     root = view.database.find(cluster, ROOT)
     if not root:
         raise Failure(f"Cluster {cluster} doesn't exist")
-    path = arguments.get("File") or f"{cluster.replace(os.sep, '_')}.cfg"
+    path = arguments.get("File")
+    if not path:
+        path = f"./{cluster.replace(os.sep, '_')}.cfg"
+        write_lines([printable(f" No filename given, using {path}.")])
+
+    all_qos = sorted(view.database.qos.values(), key=lambda qos: qos.id)
+    head = [_format_line("QOS", qos.name, _qos_settings(qos)) for qos in all_qos]
+    head.append(_format_line("Cluster", root.cluster, _association_settings(root)))
+    tree = list(_tree_lines(view.database, root))
     with open(path, "w", encoding="utf-8") as file:
-        file.writelines(f"{line}\n" for line in _dump_lines(view.database, root))
+        file.writelines(f"{line}\n" for line in (_FILE_COMMENT, *head, *tree))
+    _echo(session.console, head, tree)
 
 
-def _dump_lines(database: AccountingDatabase, root: Association) -> Iterator[str]:
+def _echo(console: Console, head: list[str], tree: list[str]) -> None:
+    """As in Slurm, the dump goes to stderr too, and its head is one message."""
+    if console.verbosity < 0:
+        return
+    console.say(head[0])
+    for line in head[1:]:
+        console.say_unprefixed(line)
+    for line in tree:
+        console.say(line)
+
+
+def _tree_lines(database: AccountingDatabase, root: Association) -> Iterator[str]:
     """The tree is written breadth first, so that each account is defined before it is a Parent."""
-    yield "# For `sacctmgr load`. Each Account and User line belongs to the Parent above it."
-    for qos in sorted(database.qos.values(), key=lambda qos: qos.id):
-        yield _format_line("QOS", qos.name, _qos_settings(qos))
-    yield _format_line("Cluster", root.cluster, _association_settings(root))
-
     coordinated_by_user: dict[str, list[str]] = {}
     for name, account in sorted(database.accounts.items()):
         if database.find(root.cluster, name):
@@ -130,16 +167,16 @@ def _format_line(title: str, name: str, settings: _Settings) -> str:
 def _qos_settings(qos: Qos) -> _Settings:
     return {
         "Description": qos.description,
-        "Priority": qos.priority or None,
         "Flags": ",".join(qos.flags),
         "GraceTime": qos.grace_time or None,
+        **_limit_settings(qos.limits, sorted(qos.limits)),
+        "LimitFactor": _format_factor(qos.limit_factor),
         "Preempt": ",".join(qos.preempt),
         "PreemptMode": ",".join(qos.preempt_mode),
         "PreemptExemptTime": None if qos.preempt_exempt_time is None else format_duration(qos.preempt_exempt_time),
-        "UsageFactor": _format_factor(qos.usage_factor),
+        "Priority": qos.priority or None,
+        "UsageFactor": None if qos.usage_factor == 1 else _format_factor(qos.usage_factor),
         "UsageThreshold": _format_factor(qos.usage_threshold),
-        "LimitFactor": _format_factor(qos.limit_factor),
-        **_limit_settings(qos.limits),
     }
 
 
@@ -171,20 +208,21 @@ def _user_settings(database: AccountingDatabase, association: Association, coord
 def _association_settings(association: Association) -> _Settings:
     return {
         "DefaultQOS": association.default_qos,
-        "Fairshare": "parent" if association.shares is None else association.shares,
-        **_limit_settings(association.limits),
+        "Fairshare": PARENT_SHARES if association.shares is None else association.shares,
+        **_limit_settings(association.limits, _ASSOCIATION_LIMIT_ORDER),
         "Priority": association.priority,
         "QOS": ",".join(association.qos),
         "Comment": association.comment,
     }
 
 
-def _limit_settings(limits: Limits) -> _Settings:
+def _limit_settings(limits: Limits, order: Sequence[str]) -> _Settings:
     settings: _Settings = {}
-    for name, limit in sorted(limits.items()):
+    for name in sorted(limits, key=order.index):
+        limit = limits[name]
         key = _KEYS_IN_FILES.get(name, name)
         if "TRES" in name:
-            settings[key] = ",".join(f"{tres}={format_amount(amount)}" for tres, amount in limit.items())
+            settings[key] = ",".join(f"{tres}={format_amount(amount)}" for tres, amount in sorted(limit.items()))
         else:
             settings[key] = limit[""]
     return settings
@@ -215,6 +253,8 @@ def load(session: CommandSession, words: Sequence[str]) -> None:
     for warning in parser.warnings:
         session.console.warn(warning)
     deletions = _cleaning_edits(parser.cluster, arguments["Clean"]) if "Clean" in arguments else []
+    if session.console.verbosity >= 0:
+        write_lines([printable(f"For cluster {parser.cluster}")])
     commit(session, [*deletions, *parser.first_edits, *parser.edits, *parser.last_edits])
 
 
@@ -269,6 +309,8 @@ class _DumpParser:
             self._add_user(name, settings)
 
     def _add_qos(self, name: str, settings: list[str]) -> None:
+        # Slurm's dumps give this time in seconds, whereas in a command a bare number is minutes.
+        settings = [re.sub(r"(?i)^(PreemptExemptTime)=([0-9]+)$", r"\1=0:\2", setting) for setting in settings]
         edit = parse_edit(EditVerb.LOAD, EditEntity.QOS, [f"Name={name}", *settings])
         self.first_edits.append(replace(edit, verb=EditVerb.ADD, settings=()))
         self.edits.append(edit)

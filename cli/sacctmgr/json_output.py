@@ -6,6 +6,7 @@ from typing import Any
 
 from batchyard.cli.sacctmgr.fields import RPC_VERSION
 from batchyard.cli.sacctmgr.rows import SacctmgrRow, SacctmgrView
+from batchyard.client.errors import Failure
 from batchyard.client.views.data_parser.document import JsonObject
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.accounts import PARENT_SHARES, Association, Limits
@@ -24,6 +25,7 @@ _ASSOCIATION_PATHS = {
     "GrpTRESMins": "max.tres.group.minutes",
     "GrpTRESRunMins": "max.tres.group.active",
     "MaxTRESMins": "max.tres.minutes.per.job",
+    "MaxTRESRunMins": "max.tres.minutes.total",  # never set, as in Slurm
     "MaxTRES": "max.tres.per.job",
     "MaxTRESPerNode": "max.tres.per.node",
     "GrpWall": "max.per.account.wall_clock",
@@ -71,6 +73,8 @@ _QOS_FLAGS = {
 
 def dump_rows(entity: str, rows: list[SacctmgrRow]) -> JsonObject:
     """An account or a user is one object, however many rows its associations take."""
+    if entity not in _DUMPERS:
+        raise Failure(f"There is no JSON for {entity}")
     objects = []
     for _, group in groupby(rows, lambda row: row.account or row.user or id(row)):
         same_entity = list(group)
@@ -121,6 +125,7 @@ def _dump_association(row: SacctmgrRow, associations: list[Association]) -> Json
     return {
         **_dump_association_key(association),
         **_dump_limits(row.view, association.limits, _ASSOCIATION_PATHS),
+        "accounting": [],
         "comment": association.comment,
         "default": {"qos": association.default_qos},
         "flags": [],
@@ -136,7 +141,7 @@ def _dump_association(row: SacctmgrRow, associations: list[Association]) -> Json
 def _dump_account(row: SacctmgrRow, associations: list[Association]) -> JsonObject:
     account = row.account
     assert account
-    coordinators = row.view.coordinators_of(account.name)
+    coordinators = row.view.coordinators_of(account.name) if "WithCoordinators" in row.view.switches else []
     return {
         "name": account.name,
         "description": account.description,
@@ -152,15 +157,29 @@ def _dump_user(row: SacctmgrRow, associations: list[Association]) -> JsonObject:
     assert user
     view = row.view
     direct = {account.name for account in view.database.accounts.values() if user.name in account.coordinators}
+    coordinated = view.accounts_coordinated_by(user.name) if "WithCoordinators" in view.switches else []
+    default_account = view.default_account(user.name)
     return {
         "name": user.name,
+        "old_name": "",
         "administrator_level": [user.level.name.capitalize()],
         "associations": list(map(_dump_association_key, associations)),
-        "coordinators": [{"name": name, "direct": name in direct} for name in view.accounts_coordinated_by(user.name)],
-        "default": {"account": view.default_account(user.name), "wckey": user.default_wckey},
-        "flags": [],
-        "wckeys": [{"name": wckey, "user": user.name, "cluster": view.local_cluster} for wckey in user.wckeys],
+        "coordinators": [{"name": name, "direct": name in direct} for name in coordinated],
+        "default": {
+            "account": default_account,
+            "qos": _default_qos_id(view, user.name, default_account),
+            "wckey": user.default_wckey,
+        },
+        "flags": ["NONE"],
+        "wckeys": [_dump_wckey_values(values) for values in view.wckeys_by_user.get(user.name, ())],
     }
+
+
+def _default_qos_id(view: SacctmgrView, user: str, account: str) -> int:
+    """Return 0 if the user has no default QOS in the account."""
+    association = view.database.find(view.local_cluster, account, user)
+    qos = view.database.qos.get(view.as_shown(association).default_qos) if association else None
+    return qos.id if qos else 0
 
 
 def _dump_cluster(row: SacctmgrRow, associations: list[Association]) -> JsonObject:
@@ -203,20 +222,30 @@ def _dump_qos(row: SacctmgrRow, _: list[Association]) -> JsonObject:
             "exempt_time": _number_or_unlimited(qos.preempt_exempt_time),
         },
         "priority": _number_or_unlimited(qos.priority),
-        "usage_factor": _number_or_unlimited(qos.usage_factor),
+        "usage_factor": _number_or_unlimited(float(qos.usage_factor)),
         "usage_threshold": _number_or_unlimited(qos.usage_threshold),
     }
 
 
 def _dump_tres_row(row: SacctmgrRow, _: list[Association]) -> JsonObject:
     assert row.values
-    return {"type": row.values["Type"], "name": row.values["Name"], "id": int(row.values["ID"])}
+    return {"type": row.values["Type"], "name": row.values["Name"], "id": int(row.values["ID"]), "count": 0}
 
 
 def _dump_wckey(row: SacctmgrRow, _: list[Association]) -> JsonObject:
-    values = row.values
-    assert values
-    return {"name": values["WCKey"], "cluster": values["Cluster"], "user": values["User"], "id": int(values["ID"])}
+    assert row.values
+    return _dump_wckey_values(row.values)
+
+
+def _dump_wckey_values(values: dict[str, str]) -> JsonObject:
+    return {
+        "name": values["WCKey"],
+        "cluster": values["Cluster"],
+        "user": values["User"],
+        "id": int(values["ID"]),
+        "accounting": [],
+        "flags": [],
+    }
 
 
 # Each takes an entity's first row, and the associations of all its rows.

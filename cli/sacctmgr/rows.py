@@ -1,10 +1,11 @@
 """The rows of each listing. The controller sends all that the caller may see, and the conditions are applied here."""
 
 import dataclasses
+import pwd
 from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cached_property
-from itertools import product
+from itertools import count, product
 
 from msgspec.structs import replace
 
@@ -49,13 +50,13 @@ class SacctmgrView:
         inherited = self.database.with_inherited(association)
         if "WithRawQOSLevel" not in self.switches:
             return inherited
-        # The nearest whole list of QOSs above it, followed by each change on the way down.
+        # The nearest whole list of QOSs above it, and each change on the way down.
         raw_qos: tuple[str, ...] = ()
         for ancestor in self.database.lineage(association):
             raw_qos = ancestor.qos + raw_qos
             if not all(map(is_list_change, ancestor.qos)):
                 break
-        return replace(inherited, qos=raw_qos)
+        return replace(inherited, qos=tuple(sorted(raw_qos)))
 
     def parent_name(self, association: Association) -> str:
         parent = self.database.parent(association)
@@ -101,9 +102,23 @@ class SacctmgrView:
                 pairs.update(product(users, {each.account for each in database.subtrees([association])}))
         return sorted(pairs)
 
+    @cached_property
+    def wckeys_by_user(self) -> dict[str, list[dict[str, str]]]:
+        """The fields of each WCKey. A user's WCKeys hold on this cluster, and wherever else they are."""
+        database = self.database
+        by_user: dict[str, list[dict[str, str]]] = {}
+        ids = count(1)
+        for cluster, user in product(database.clusters(), select_users(database, ())):
+            if cluster != self.local_cluster and not database.user_associations(user.name, cluster):
+                continue
+            for wckey in user.wckeys:
+                values = {"WCKey": wckey, "Cluster": cluster, "User": user.name, "ID": str(next(ids))}
+                by_user.setdefault(user.name, []).append(values)
+        return by_user
+
     def cluster_tres(self) -> TresCounts:
         """Add up the hardware of the local cluster. Devices count without their types."""
-        counts: Counter[str] = Counter()
+        counts = Counter(dict.fromkeys(BUILT_IN_TRES, 0))
         for node in self.context.nodes.values():
             hardware = node.conf.hardware
             counts.update(cpu=hardware.cpus, billing=hardware.cpus, mem=hardware.memory, node=1)
@@ -120,7 +135,7 @@ class SacctmgrRow:
     account: Account | None = None
     user: User | None = None
     qos: Qos | None = None
-    values: dict[str, str] | None = None  # by field, for a TRES or a WCKey
+    values: dict[str, str] | None = None  # by field, for a TRES, a WCKey or a problem
     depth: int = 0  # under Tree
 
 
@@ -164,13 +179,40 @@ def tres_rows(view: SacctmgrView, where: Where) -> list[SacctmgrRow]:
 
 
 def wckey_rows(view: SacctmgrView, where: Where) -> list[SacctmgrRow]:
-    """A user's WCKeys hold on every cluster."""
-    users = select_users(view.database, ())
-    table: list[dict[str, str]] = []
-    for cluster, user in product(view.database.clusters(), users):
-        for wckey in user.wckeys:
-            table.append({"WCKey": wckey, "Cluster": cluster, "User": user.name, "ID": str(len(table) + 1)})
+    table = [values for of_user in view.wckeys_by_user.values() for values in of_user]
+    table.sort(key=lambda values: int(values["ID"]))
     return _matching_rows(view, table, where)
+
+
+def problem_rows(view: SacctmgrView, where: Where) -> list[SacctmgrRow]:
+    """Account= narrows the accounts, and User= the users. Cluster= says where they must have an association."""
+    database = view.database
+    on_cluster = [condition for condition in where if condition.key == "Cluster"]
+    associations = select_associations(database, database.associations.values(), on_cluster)
+    accounts_in_use = {association.account for association in associations}
+    users_in_use = {association.user for association in associations}
+
+    def row(problem: str, account: str = "", user: str = "") -> SacctmgrRow:
+        return SacctmgrRow(view, values={"Cluster": "", "Account": account, "User": user, "Problem": problem})
+
+    rows = []
+    for account in select_accounts(database, where):
+        if account.name not in accounts_in_use:
+            rows.append(row("Account has no Associations", account=account.name))
+    for user in select_users(database, where):
+        if uid_of(user.name) is None:
+            rows.append(row("User does not have a uid", user=user.name))
+        elif user.name not in users_in_use:
+            rows.append(row("User has no Associations", user=user.name))
+    return rows
+
+
+def uid_of(name: str) -> int | None:
+    """Return None for a user whom this host does not know."""
+    try:
+        return pwd.getpwnam(name).pw_uid
+    except KeyError:
+        return None
 
 
 def _select_in_tree_order(view: SacctmgrView, among: Iterable[Association], where: Where) -> list[Association]:

@@ -6,13 +6,11 @@ from typing import NamedTuple
 from batchyard.cli.common.console import write_lines
 from batchyard.cli.common.interactive import CommandSession, match_abbreviation
 from batchyard.cli.common.layouts import ReportLayout
-from batchyard.cli.sacctmgr import fields, json_output, rows
+from batchyard.cli.sacctmgr import fields, json_output, rows, server
 from batchyard.cli.sacctmgr.rows import SacctmgrRow, SacctmgrView
 from batchyard.cli.sacctmgr.syntax import parse_option, resolve_key, split_clauses
 from batchyard.client.errors import Failure
-from batchyard.client.views.escaping import printable
 from batchyard.client.views.field import FieldTable
-from batchyard.conf.values.times import format_time
 from batchyard.sched.handlers.accounts.where import CONDITION_KEYS, Where, condition_keys
 from batchyard.sched.model.accounts import Association, EditEntity
 
@@ -39,7 +37,7 @@ class _EntityListing(NamedTuple):
 _INHERITANCE_SWITCHES = ("WOLimits", "WOPInfo", "WOPLimits", "WithRawQOSLevel")
 _ACCOUNT_SWITCHES = ("WithAssociations", "WithCoordinators", "OnlyDefaults", "WithSubAccounts", *_INHERITANCE_SWITCHES)
 _LEGACY_LIMITS = "MaxJobs,MaxNodes,MaxCPUs,MaxSubmit,MaxWall,MaxCPUMins,QOS,DefaultQOS"
-_HAS_WCKEYS = "TrackWCKey"  # no user gives this switch: it is set when a listed user has WCKeys
+_HAS_WCKEYS = "TrackWCKey"  # no user gives this switch: it is set where the conf tracks or enforces WCKeys
 
 _LISTINGS = {
     "accounts": _EntityListing(
@@ -78,13 +76,22 @@ _LISTINGS = {
         fields=fields.CLUSTERS,
         name_key="Cluster",
         conditions=CONDITION_KEYS[EditEntity.CLUSTER],
-        switches=("WOLimits",),
+        switches=("WOLimits", "WithFed"),
         default_format=[
             _DefaultColumns("Cluster,ControlHost,ControlPort,RPC"),
             _DefaultColumns(
                 "Share,GrpJobs,GrpTRES,GrpSubmit,MaxJobs,MaxTRES,MaxSubmit,MaxWall,QOS,DefaultQOS", unless="WOLimits"
             ),
+            _DefaultColumns("Federation,ID,Features,FedState", only_with="WithFed"),
         ],
+    ),
+    "problems": _EntityListing(
+        rows=rows.problem_rows,
+        fields=fields.PROBLEMS,
+        name_key="User",
+        conditions=("Account", "Cluster", "User"),
+        switches=(),
+        default_format=[_DefaultColumns("Cluster,Account,User,Problem")],
     ),
     "qos": _EntityListing(
         rows=rows.qos_rows,
@@ -132,17 +139,6 @@ _LISTINGS = {
         default_format=[_DefaultColumns("WCKey,Cluster,User")],
     ),
 }
-# `show configuration` prints the keys of slurm.conf that begin with these.
-_CONFIG_PREFIXES = (
-    "Accounting",
-    "AuthType",
-    "ClusterName",
-    "MessageTimeout",
-    "PrivateData",
-    "SLURM_",
-    "SlurmUser",
-    "TrackWC",
-)
 
 
 def show_entities(session: CommandSession, entity: str, words: Sequence[str]) -> None:
@@ -163,7 +159,7 @@ def show_entities(session: CommandSession, entity: str, words: Sequence[str]) ->
     if "json" in session.values:
         write_lines(view.context.json_lines(session.argv, json_output.dump_rows(entity, listed)))
         return
-    if any(row.user and row.user.wckeys for row in listed):
+    if entity == "users" and server.tracks_wckeys(view.context):
         switches.add(_HAS_WCKEYS)
     format_words = clauses.format or _default_format(listing, switches)
     columns = [_resolve_column(word, listing, is_tree="Tree" in switches) for word in format_words]
@@ -190,12 +186,3 @@ def _resolve_column(word: str, listing: _EntityListing, is_tree: bool) -> str:
     if is_tree and name == "Account" and not width:
         return "Account%-20"  # aligned left, so that the indentation shows
     return f"{name}{percent}{width}"
-
-
-def show_config(session: CommandSession, words: Sequence[str]) -> None:
-    if words or "json" in session.values:
-        raise Failure("show configuration takes no conditions, and has no JSON")
-    context = session.context()
-    shown = context.configuration.shown
-    lines = [printable(f"{key:<22} = {value}") for key, value in shown if key.startswith(_CONFIG_PREFIXES)]
-    write_lines([f"Configuration data as of {format_time(context.now)}", *lines])

@@ -23,6 +23,7 @@ _ALIASES: dict[str, tuple[str, ...]] = {
     "Partitions": ("Partition",),
     "Parents": ("Parent",),
     "IDs": ("ID",),
+    "JobIDs": ("JobID",),
     "Descriptions": ("Description",),
     "Organizations": ("Organization",),
     "Shares": ("Fairshare",),
@@ -78,7 +79,7 @@ LEGACY_KEYS = {
     "MaxNodesPU": TresLimitAlias("MaxTRESPerUser", "node"),
 }
 _UNSUPPORTED = {
-    **dict.fromkeys(("Federation", "FedState", "Features", "WithFed"), "there are no federations"),
+    **dict.fromkeys(("Federation", "FedState", "Features"), "there are no federations"),
     **dict.fromkeys(("Classification", "RPC"), "another cluster is only a name here"),
 }
 _SWITCHES = (
@@ -122,8 +123,6 @@ def split_clauses(words: Iterable[str], is_listing: bool = False) -> Clauses:
         elif switch == "Set":
             current = clauses.settings
         elif is_listing and switch:
-            if switch in _UNSUPPORTED:
-                raise unsupported(switch, _UNSUPPORTED[switch])
             clauses.switches.add(switch)
         elif is_listing and equals and match_abbreviation(key, ["Format"]):
             clauses.format += split_list(value)

@@ -14,7 +14,6 @@ from batchyard.conf.files.key_table import ConfLine, Key, KeyTable, KeyValuePair
 from batchyard.conf.files.nodes import check_nodes_exist
 from batchyard.conf.files.policy_keys import CPUS_PER_GPU, PREEMPT_MODE, PREEMPT_MODE_SUPPORT, TRES_WEIGHTS
 from batchyard.conf.files.problems import ConfReport, FilePosition, did_you_mean
-from batchyard.conf.files.support import loss
 from batchyard.conf.files.value_types import (
     GPU_FRACTION,
     HOSTS,
@@ -32,8 +31,9 @@ from batchyard.conf.files.value_types import (
     split_list,
     timeout,
 )
-from batchyard.conf.records import ANY_FEATURE, NodeConf, NodeSetConf, PartitionConf
+from batchyard.conf.records import ANY_FEATURE, NodeConf, NodeSetConf, PartitionConf, TopologyConf
 from batchyard.conf.values import hostlist
+from batchyard.conf.values.topology import expand_hostlist_functions
 
 _DEFAULT_JOBS_PER_CPU = 4  # for OverSubscribe=YES or FORCE without a count
 
@@ -78,7 +78,7 @@ def _name_list(unset: str, fold_case: Callable[[str], str] = str) -> ValueType:
 _ALLOC_NODES = ValueType(
     lambda text: () if text.upper() == "ALL" else HOSTS.parse(text), lambda names: hostlist.compress(names) or "ALL"
 )
-_ALTERNATE = ValueType(lambda text: NAME.parse(text) if text else "", lambda name: name or NULL)
+_OPTIONAL_NAME = ValueType(lambda text: NAME.parse(text) if text else "", lambda name: name or NULL)
 _BOOLEAN = boolean("YES", "NO")
 _EXCLUSIVE = choice("NO", "NODE", "USER", "TOPO", synonyms={"none": "NO"})
 _NODES = HOSTS._replace(format=lambda names: hostlist.compress(names) or NULL)
@@ -87,7 +87,6 @@ _PRIORITY = number(0, MAX_16)
 _QOS = ValueType(lambda text: "" if text == "N/A" else text.lower(), lambda name: name or "N/A")
 _SELECT_PARAMETERS = ValueType(_parse_select_parameters, lambda name: name.upper() or "NONE")
 _STATE = choice("UP", "DOWN", "DRAIN", "INACTIVE")
-_NO_TOPOLOGY = loss("jobs share the switches or blocks that they expect to have alone")
 
 # In the order in which scontrol shows them.
 PARTITION = KeyTable(
@@ -100,13 +99,13 @@ PARTITION = KeyTable(
     Key("AllowQos", _name_list("ALL"), field="allow_qos"),
     Key("DenyQos", _name_list(NULL), field="deny_qos"),
     Key("AllocNodes", _ALLOC_NODES, field="alloc_nodes"),
-    Key("Alternate", _ALTERNATE, field="alternate"),
+    Key("Alternate", _OPTIONAL_NAME, field="alternate"),
     Key("Default", _BOOLEAN, field="default"),
     Key("CpuBind", support=NO_DEFAULT_BINDING),
     Key("QoS", _QOS, field="qos"),
     Key("DefaultTime", duration("NONE"), field="default_time"),
     Key("DisableRootJobs", _BOOLEAN, field="disable_root_jobs"),
-    Key("Exclusive", _EXCLUSIVE, field="exclusive", values={"TOPO": _NO_TOPOLOGY}),
+    Key("Exclusive", _EXCLUSIVE, field="exclusive"),
     Key("GraceTime", number(), field="grace_time"),
     Key("Hidden", _BOOLEAN, field="hidden"),
     Key("MaxNodes", NUMBER_OR_UNLIMITED, field="max_nodes"),
@@ -123,6 +122,7 @@ PARTITION = KeyTable(
     Key("OverSubscribe", ValueType(_parse_oversubscribe, str), field="oversubscribe", aliases=("Shared",)),
     Key("OverTimeLimit", ValueType(_parse_over_time_limit, _format_over_time_limit), field="over_time_limit"),
     Key("PreemptMode", _PREEMPT_MODE, "OFF", "preempt_mode", values=PREEMPT_MODE_SUPPORT, is_list=True),
+    Key("Topology", _OPTIONAL_NAME, field="topology"),
     Key("State", _STATE, field="state"),
     Key("SelectTypeParameters", _SELECT_PARAMETERS, field="select_parameters"),
     Key("JobDefaults", field="default_cpus_per_gpu"),
@@ -131,7 +131,6 @@ PARTITION = KeyTable(
     Key("MaxMemPerCPU", memory_limit(NULL), field="max_mem_per_cpu", excludes="MaxMemPerNode"),
     Key("MaxMemPerNode", memory_limit("UNLIMITED"), field="max_mem_per_node", excludes="MaxMemPerCPU"),
     Key("TRESBillingWeights", TRES_WEIGHTS, field="billing_weights"),
-    Key("Topology", support=loss("its jobs are placed by the cluster's one topology")),
     Key("PowerDownOnIdle", boolean("YES", NULL), field="power_down_on_idle"),
     Key("ResumeTimeout", timeout(), field="resume_timeout"),
     Key("SuspendTime", timeout(), field="suspend_time"),
@@ -139,7 +138,7 @@ PARTITION = KeyTable(
     Key("MinGpuShare", GPU_FRACTION, field="min_gpu_share", note="ours: it replaces the cluster's"),
     Key("DefCpuPerGPU", CPUS_PER_GPU, field="default_cpus_per_gpu"),
     Key("DefMemPerGPU", memory_limit(NULL), field="default_mem_per_gpu"),
-    Key("ExclusiveTopo", _BOOLEAN, "no", support=_NO_TOPOLOGY),
+    Key("ExclusiveTopo", _BOOLEAN, field="exclusive", note="the old way to write Exclusive=TOPO"),
     Key("ExclusiveUser", _BOOLEAN, field="exclusive", note="the old way to write Exclusive=USER"),
     Key("Priority", _PRIORITY, field="priority_tier", note="the old way to set PriorityTier and PriorityJobFactor"),
 )
@@ -163,13 +162,19 @@ _NODES_BY_FEATURE = re.compile(r"feature\{(?P<feature>.+)\}", re.I)
 
 
 class NodeSetResolver:
-    """Resolves what a list of nodes may hold: names, node sets, node types, ALL and `feature{name}`."""
+    """Resolves what a list of nodes may hold: names, node sets, node types, ALL, `feature{name}` and `block{name}`."""
 
     def __init__(
-        self, nodes: Mapping[str, NodeConf], type_names: Iterable[str], lines: Iterable[ConfLine], report: ConfReport
+        self,
+        nodes: Mapping[str, NodeConf],
+        type_names: Iterable[str],
+        lines: Iterable[ConfLine],
+        report: ConfReport,
+        topologies: Sequence[TopologyConf] = (TopologyConf(),),
     ) -> None:
         self.node_sets: dict[str, NodeSetConf] = {}  # those of the NodeSet lines, and one for each node type
         self._nodes = nodes
+        self._topologies = topologies
         for type_name in type_names:
             members = tuple(node.name for node in nodes.values() if node.type == type_name)
             self.node_sets[type_name] = NodeSetConf(type_name, members)
@@ -184,7 +189,7 @@ class NodeSetResolver:
         members: set[str] = set()
         dynamic_features: list[str] = []
         unknown = []
-        for word in words:
+        for word in expand_hostlist_functions(self._topologies, words):
             if word in self._nodes:
                 members.add(word)
             elif word in self.node_sets:
@@ -340,19 +345,18 @@ def _expand_shorthand_keys(given: ParsedValues, partition: PartitionConf) -> Par
     # OverSubscribe=EXCLUSIVE is held as Exclusive=NODE, so another OverSubscribe undoes that.
     if "OverSubscribe" in values and partition.exclusive == "NODE":
         implied["Exclusive"] = "NO"
-    if exclusive_user := values.pop("ExclusiveUser", None):
-        if exclusive_user.value:
-            implied["Exclusive"] = "USER"
-        elif partition.exclusive == "USER":
-            implied["Exclusive"] = "NO"
+    for old_key, exclusive in (("ExclusiveUser", "USER"), ("ExclusiveTopo", "TOPO")):  # the second overrides the first
+        if parsed := values.pop(old_key, None):
+            if parsed.value:
+                implied["Exclusive"] = exclusive
+            elif partition.exclusive == exclusive:
+                implied.setdefault("Exclusive", "NO")
     if values.value("OverSubscribe") == "EXCLUSIVE":
         implied["Exclusive"] = "NODE"
-    if values.value("Exclusive") == "TOPO":  # its loss has been accepted, and whole nodes are the nearest to it
-        values["Exclusive"] = ParsedValue("NODE", "NODE")
 
     for name, text in implied.items():
         values.setdefault(name, ParsedValue(PARTITION[name].type.parse(text), text))
-    if values.value("Exclusive") == "NODE" or values.value("OverSubscribe") == "EXCLUSIVE":
+    if values.value("Exclusive") in ("NODE", "TOPO") or values.value("OverSubscribe") == "EXCLUSIVE":
         values["OverSubscribe"] = ParsedValue("NO", "NO")
     return values
 

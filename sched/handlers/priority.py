@@ -15,19 +15,17 @@ from batchyard.sched.state.timeline import FOREVER
 
 
 def list_shares(cluster: ClusterState, event: RpcReceived, _: ListShares) -> Work[ShareList]:
-    """Under PrivateData=usage, the caller sees only their own associations, and those of their accounts."""
     caller = event.caller
     time_to_run = yield from _time_to_run_by_counter(cluster)
     root = fairshare.calculate_tree(cluster)
     nodes = list(root.walk())
-    is_private = cluster.auth.hides("usage", caller)
     own_accounts = {node.association.account for node in nodes if node.association.user == caller.name}
     rows = []
     for node in nodes:
         yield
         association = node.association
-        is_own = association.user == caller.name if association.user else association.account in own_accounts
-        if is_own or not is_private:
+        is_own_account = not association.user and association.account in own_accounts  # also without an association
+        if is_own_account or cluster.auth.can_see_usage(caller, association):
             rows.append(_assoc_shares(cluster, node, root, time_to_run[node.counter]))
     return ShareList(rows, list(total_tres(cluster)), fairshare.is_classic(cluster.settings))
 

@@ -166,7 +166,7 @@ class EditAccounts(Rpc, frozen=True, tag="EditAccounts"):
 class EditReport(Answer, frozen=True, tag="Edited"):
     lines: list[str]  # empty if there was nothing to do
     warnings: list[str] = []
-    skipped: list[str] = []  # a line for each part of the command that was passed over, such as what exists already
+    notes: list[str] = []  # printed before the lines, even if there are none: what was passed over, and the like
 
 
 class JobRecordChanges(Record, frozen=True):

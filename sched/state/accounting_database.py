@@ -38,6 +38,11 @@ class RecordChange(NamedTuple):
     deleted: bool
 
 
+class UncommittedChange(NamedTuple):
+    old: AnyEntry | None  # None if it is new
+    new: AnyEntry | None  # None if it is deleted
+
+
 class AccountingDatabase:
     def __init__(self, entries: Iterable[AnyEntry]) -> None:
         # Each table is by `StoredEntry.key`, which for an association is its id as text.
@@ -72,14 +77,18 @@ class AccountingDatabase:
         old = self._write(type(entry), entry.key, None)
         self._undo_log.setdefault((type(entry), entry.key), old)
 
+    def uncommitted(self) -> list[UncommittedChange]:
+        """Return the records that differ from what they were at the last commit."""
+        touched = (UncommittedChange(old, self._tables[kind].get(key)) for (kind, key), old in self._undo_log.items())
+        return [change for change in touched if change.old != change.new]
+
     def commit(self) -> list[RecordChange]:
         """Make the changes since the last commit final, and return them for the store."""
         changes = []
-        for (kind, key), old in self._undo_log.items():
-            new = self._tables[kind].get(key)
-            if new and new != old:
+        for old, new in self.uncommitted():
+            if new:
                 changes.append(RecordChange(new, deleted=False))
-            elif old and not new:
+            elif old:
                 changes.append(RecordChange(old, deleted=True))
         self._undo_log.clear()
         return changes

@@ -1,7 +1,7 @@
 """Who may do and see what: AdminLevel, coordinators, a job's owner and PrivateData."""
 
 from batchyard.conf.records import Settings
-from batchyard.sched.model.accounts import AdminLevel
+from batchyard.sched.model.accounts import AdminLevel, Association
 from batchyard.sched.model.job import Identity, Job
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_JOB, Refused
 from batchyard.sched.state.associations import AssocManager
@@ -47,6 +47,18 @@ class Authorizer:
     def hides(self, data: str, caller: Identity) -> bool:
         """Whether PrivateData hides this kind of data, such as "jobs" or "nodes", from the caller."""
         return data in self.settings.private_data and not self.is_operator(caller)
+
+    def can_see_usage(self, caller: Identity, association: Association) -> bool:
+        """PrivateData=usage leaves the caller their own associations, their accounts', and all that they coordinate."""
+        if not self.hides("usage", caller):
+            return True
+        database = self._assoc_mgr.database
+        if database.is_coordinator(caller.name, association):
+            return True
+        if association.user:
+            return association.user == caller.name
+        own_associations = database.user_associations(caller.name, association.cluster)
+        return any(own.account == association.account for own in own_associations)
 
     def can_see(self, caller: Identity, job: Job) -> bool:
         return caller.uid == job.owner.uid or not self.hides("jobs", caller) or self.can_manage(caller, job)

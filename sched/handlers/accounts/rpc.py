@@ -3,10 +3,11 @@
 from msgspec.structs import replace
 
 from batchyard.sched.handlers.accounts import commands
+from batchyard.sched.handlers.accounts.report import describe_changes
 from batchyard.sched.handlers.accounts.settings import limited_tres_names
 from batchyard.sched.handlers.accounts.transaction import AccountingTransaction
 from batchyard.sched.lifecycle import association_updates, usage_accounting
-from batchyard.sched.model.accounts import AccountList, Association, EditAccounts, EditReport, ListAccounts
+from batchyard.sched.model.accounts import AccountList, Association, EditAccounts, EditReport, EditVerb, ListAccounts
 from batchyard.sched.model.events import LogEvent, RpcReceived
 from batchyard.sched.model.replies import Refused
 from batchyard.sched.model.tres import BUILT_IN_TRES
@@ -28,18 +29,21 @@ def edit_accounts(cluster: ClusterState, event: RpcReceived, rpc: EditAccounts) 
             commands.apply_edit(txn, edit)
         if txn.deleted_associations:
             _require_no_active_jobs(cluster, txn.deleted_associations)
+        if any(edit.verb is EditVerb.LOAD for edit in rpc.edits):  # a file repeats much that is there already
+            txn.notes = []
+            txn.report_lines = describe_changes(database)
         if txn.report_lines and not rpc.dry_run:
             _commit(cluster, txn, rpc)
     finally:
         database.roll_back()  # after a commit there is nothing to undo
-    return EditReport(txn.report_lines, _unknown_tres_warnings(cluster, rpc))
+    return EditReport(txn.report_lines, _unknown_tres_warnings(cluster, rpc), txn.notes)
 
 
 def _require_no_active_jobs(cluster: ClusterState, associations: set[int]) -> None:
     for job_id in cluster.allocations:
         job = cluster.jobs[job_id]
         if job.active and job.spec.association in associations:
-            raise Refused("Job(s) active, cancel job(s) before remove", f"job {job.id} is running")
+            raise Refused("Job(s) active, cancel job(s) before remove", f"JobID = {job.id} is running")
 
 
 def _commit(cluster: ClusterState, txn: AccountingTransaction, rpc: EditAccounts) -> None:

@@ -35,12 +35,12 @@ QOS_LIMITS = (*_GROUP_LIMITS, "MinPrioThreshold", *_PER_JOB_LIMITS, *_PER_USER_A
 QOS_FLAGS = (  # in the order in which they are shown
     "DenyOnLimit",
     "EnforceUsageThreshold",
-    "NoReserve",
-    "PartitionMaxNodes",
     "PartitionMinNodes",
-    "OverPartQOS",
+    "PartitionMaxNodes",
     "PartitionTimeLimit",
     "RequiresReservation",
+    "OverPartQOS",
+    "NoReserve",
     "NoDecay",
     "Relative",
     "UsageFactorSafe",
@@ -54,6 +54,7 @@ _ADMIN_LEVELS = {
     "SuperUser": AdminLevel.ADMINISTRATOR,
 }
 _MAX_COUNT = 2**32 - 3
+_MAX_VALUE_QUOTED = 100  # characters
 _MAX_TRES_AMOUNT = 2**64 - 16
 _TRES_ITEM = re.compile(
     r"(?P<name>[a-z]+(?:/[\w:.@+-]{1,200}?)?)(?:(?P<sign>[+-]?)=|:)(?P<digits>-1|[0-9.]{1,40})(?P<suffix>[kmgtp]?)b?",
@@ -70,8 +71,26 @@ def apply_settings(record: RecordT, options: Iterable[EditOption]) -> RecordT:
         try:
             record = replace(record, **setters[option.key](record, option))
         except ValueError as error:
-            raise Refused(f"Bad {option.key} value", str(error)) from None
+            raise Refused(_bad_value_message(option), str(error)) from None
     return record
+
+
+def _bad_value_message(option: EditOption) -> str:
+    """Slurm's words, which scripts match."""
+    if "Wall" in option.key:
+        return f"Bad {option.key} time format"
+    if option.key == "PreemptMode":
+        return "Bad Preempt Mode given"
+    return f"Invalid value for {option.key} ({option.value[:_MAX_VALUE_QUOTED]})"
+
+
+def parse_raw_usage(options: Iterable[EditOption]) -> float | None:
+    """Return the value of the last RawUsage, if there is one."""
+    given = [option for option in options if option.key == "RawUsage"]
+    try:
+        return _parse_factor(given[-1].value) if given else None
+    except ValueError as error:
+        raise Refused(_bad_value_message(given[-1]), str(error)) from None
 
 
 def has_settings_for(kind: type, options: Iterable[EditOption]) -> bool:
@@ -104,7 +123,7 @@ def _parse_count(text: str) -> int:
     return int(text)
 
 
-def parse_factor(text: str) -> float:
+def _parse_factor(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,15}\.?[0-9]*|\.[0-9]+", text):
         raise ValueError(f"{text!r} is not a number from 0 up")
     return float(text)
@@ -153,7 +172,7 @@ def _parse_preempt_mode(text: str) -> tuple[str, ...]:
     modes = {_parse_choice(word, choices) for word in split_list(text)}
     if len(modes.intersection(_PREEMPT_ACTIONS)) > 1:
         raise ValueError(f"choose one of {', '.join(_PREEMPT_ACTIONS)}")
-    return tuple(sorted(modes - {"cluster", "off"}))
+    return tuple(mode for mode in ("within", "priority", *_PREEMPT_ACTIONS) if mode in modes)
 
 
 def _means_unset(text: str) -> bool:
@@ -162,7 +181,7 @@ def _means_unset(text: str) -> bool:
 
 def _parse_scalar(option: EditOption, parse: Callable[[str], Any], unset: Any = None) -> Any:
     if option.sign:
-        raise ValueError(f"it takes no {option.sign}=")
+        raise ValueError(f"Invalid operator '{option.sign}='")
     return unset if _means_unset(option.value) else parse(option.value)
 
 
@@ -182,7 +201,7 @@ def _parse_list(option: EditOption, parse: Callable[[str], str]) -> tuple[str, .
 # Lists of TRES
 
 
-def _update_tres_limit(old: dict[str, Amount], text: str, default_sign: str) -> dict[str, Amount]:
+def update_tres_amounts(old: dict[str, Amount], text: str, default_sign: str) -> dict[str, Amount]:
     """Apply a list such as `cpu=4,mem+=2G,node=-1`. A TRES that it does not name keeps its amount."""
     limit = dict(old)
     for item in text.lower().split(","):
@@ -247,7 +266,7 @@ def _set_limit(record: Association | Qos, option: EditOption) -> FieldChanges:
         if number is not None:
             limit = {"": number}
     elif not _means_unset(option.value):
-        limit = _update_tres_limit(record.limits.get(option.key, {}), option.value, option.sign)
+        limit = update_tres_amounts(record.limits.get(option.key, {}), option.value, option.sign)
     limits = record.limits | {option.key: limit}
     return {"limits": {name: amounts for name, amounts in limits.items() if amounts}}
 
@@ -288,13 +307,13 @@ SETTERS: dict[type, dict[str, Setter]] = {
         "Description": _scalar_setter("description", _parse_description, ""),
         "Flags": _list_setter("flags", lambda word: _parse_choice(word, QOS_FLAGS)),
         "GraceTime": _scalar_setter("grace_time", _parse_grace_time, 0),
-        "LimitFactor": _scalar_setter("limit_factor", parse_factor),
+        "LimitFactor": _scalar_setter("limit_factor", _parse_factor),
         "Priority": _scalar_setter("priority", _parse_count, 0),
         "Preempt": _list_setter("preempt", _parse_lower_name),
         "PreemptMode": _scalar_setter("preempt_mode", _parse_preempt_mode, ()),
         "PreemptExemptTime": _scalar_setter("preempt_exempt_time", parse_seconds),
-        "UsageFactor": _scalar_setter("usage_factor", parse_factor, 1.0),
-        "UsageThreshold": _scalar_setter("usage_threshold", parse_factor),
+        "UsageFactor": _scalar_setter("usage_factor", _parse_factor, 1.0),
+        "UsageThreshold": _scalar_setter("usage_threshold", _parse_factor),
         **dict.fromkeys(QOS_LIMITS, _set_limit),
     },
     Account: {

@@ -14,7 +14,8 @@ from math import inf
 from msgspec.structs import replace
 
 from batchyard.sched.handlers.accounts.settings import INVALID_ARGUMENT, apply_settings
-from batchyard.sched.model.accounts import BAD_QOS, ROOT, AdminLevel, Association, EditOption, Qos, User
+from batchyard.sched.handlers.accounts.where import Where, valid_names
+from batchyard.sched.model.accounts import ROOT, AdminLevel, Association, EditOption, Qos, User
 from batchyard.sched.model.replies import ACCESS_DENIED, Refused
 from batchyard.sched.state.accounting_database import AccountingDatabase
 
@@ -28,6 +29,7 @@ class AccountingTransaction:
     caller: str
     caller_level: AdminLevel
     report_lines: list[str] = field(default_factory=list)  # empty while nothing has changed
+    notes: list[str] = field(default_factory=list)  # these come before the report, whether or not it has lines
     # The rest is for the handler to act on when it commits.
     association_usage_resets: list[int] = field(default_factory=list)  # RawUsage=0, by id
     qos_usage_resets: dict[str, float] = field(default_factory=dict)  # RawUsage, by name
@@ -38,6 +40,21 @@ class AccountingTransaction:
         indented = [f"  {line}" for line in lines]
         if indented:
             self.report_lines += [f" {heading}", *indented]
+
+    def report_modified(self, heading: str, lines: Iterable[str]) -> None:
+        """The same, but as in Slurm the heading shows even if nothing was modified."""
+        modified = list(lines)
+        if not modified:
+            self.notes.append(f" {heading}")
+        self.report(heading, modified)
+
+    def target_clusters(self, where: Where) -> list[str]:
+        """Return the clusters that a command names, or else all."""
+        known = self.database.clusters()
+        named = valid_names(where, "Cluster")
+        if unknown := set(named) - set(known):
+            raise Refused(f"Cluster '{min(unknown)}' has not been added yet")
+        return named or known
 
     # The caller's rights
 
@@ -71,15 +88,11 @@ class AccountingTransaction:
 
     # Associations
 
-    def find_account(self, cluster: str, name: str) -> Association:
-        association = self.database.find(cluster, name)
-        if not association:
-            raise Refused(f"Account '{name}' doesn't exist on cluster {cluster}")
-        return association
-
     def put_association(self, old: Association, settings: Iterable[EditOption]) -> Association:
         new = apply_settings(old, settings)
-        self._check_qos_exist(item.lstrip("+-") for item in (*new.qos, new.default_qos) if item)
+        self._check_qos_exist(item.lstrip("+-") for item in new.qos)
+        if new.default_qos:
+            self._check_qos_exist([new.default_qos], "default qos")
         self.database.put(new)
         if self.caller_level == AdminLevel.NONE:
             self._require_within_parent(old, new)
@@ -92,13 +105,16 @@ class AccountingTransaction:
     def move_account(self, association: Association, parent_name: str) -> Association:
         """Give an account's association another parent."""
         database = self.database
-        parent = self.find_account(association.cluster, parent_name)
+        parent = database.find(association.cluster, parent_name)
+        if not parent:
+            raise Refused(f"Parent account {parent_name} doesn't exist on cluster {association.cluster}")
         self.require_coordinator(database.parent(association))
         self.require_coordinator(parent)
         if association.user:
             raise Refused(INVALID_ARGUMENT, "a user's association cannot move: add a new one")
         if any(ancestor.id == association.id for ancestor in database.lineage(parent)):
-            raise Refused(INVALID_ARGUMENT, f"account {association.account} cannot go beneath itself")
+            message = f"Requested parent account {parent_name} is a child of {association.account}"
+            raise Refused(message, f"on cluster {association.cluster}, the account would be beneath itself")
         moved = replace(association, parent=parent.id)
         database.put(moved)
         if moved != association:
@@ -124,9 +140,9 @@ class AccountingTransaction:
         if new.name in reachable:
             raise Refused("QOS Preemption loop detected", f"{new.name} would preempt itself")
 
-    def _check_qos_exist(self, names: Iterable[str]) -> None:
+    def _check_qos_exist(self, names: Iterable[str], what: str = "qos") -> None:
         if unknown := set(names) - self.database.qos.keys():
-            raise Refused(BAD_QOS, f"there is no QOS '{min(unknown)}' (there is {', '.join(self.database.qos)})")
+            raise Refused(f"You gave a bad {what} '{min(unknown)}'. Valid QOS's are {','.join(self.database.qos)}")
 
     # Users
 
@@ -150,6 +166,7 @@ class AccountingTransaction:
     def set_default_account(self, user: str, cluster: str, account: str) -> None:
         associations = self.database.user_associations(user, cluster)
         if all(association.account != account for association in associations):
-            raise Refused(INVALID_ARGUMENT, f"user {user} is not in the account '{account}' on cluster {cluster}")
+            message = f"Can't modify because these users aren't associated with new default account '{account}'"
+            raise Refused(message, f"U = {user} C = {cluster}")
         for association in associations:
             self.database.put(replace(association, is_default=association.account == account))

@@ -5,13 +5,25 @@ has it. Any other key is a setting, and holds if applying it would leave the rec
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import product
+from math import prod
 from typing import Any, NamedTuple
 
-from batchyard.sched.handlers.accounts.settings import SETTERS, RecordT, apply_settings, split_list
+from batchyard.sched.handlers.accounts.settings import (
+    INVALID_ARGUMENT,
+    SETTERS,
+    RecordT,
+    apply_settings,
+    parse_name,
+    split_list,
+)
 from batchyard.sched.model.accounts import Account, Association, EditEntity, EditOption, EditVerb, Qos, User
+from batchyard.sched.model.replies import Refused
 from batchyard.sched.state.accounting_database import AccountingDatabase, assoc_key
 
 Where = Sequence[EditOption]
+
+_MAX_NEW_ASSOCIATIONS = 100_000  # from one command, whose lists multiply
 
 
 def _parent_name(database: AccountingDatabase, association: Association) -> list[str]:
@@ -85,10 +97,14 @@ _MODIFY_SETTINGS = {
     EditEntity.QOS: [*SETTERS[Qos], "RawUsage"],
     EditEntity.USER: [*_USER_SETTINGS, "NewName", "RawUsage"],
 }
+# `modify qos` also takes the cluster on which RawUsage is set.
+_MODIFY_CONDITIONS = CONDITION_KEYS | {EditEntity.QOS: [*CONDITION_KEYS[EditEntity.QOS], "Cluster"]}
 COMMAND_KEYS = {
     EditVerb.ADD: _ADD_KEYS,
     EditVerb.LOAD: _ADD_KEYS,
-    EditVerb.MODIFY: {entity: CommandKeys(CONDITION_KEYS[entity], keys) for entity, keys in _MODIFY_SETTINGS.items()},
+    EditVerb.MODIFY: {
+        entity: CommandKeys(_MODIFY_CONDITIONS[entity], keys) for entity, keys in _MODIFY_SETTINGS.items()
+    },
     EditVerb.DELETE: {entity: CommandKeys(keys) for entity, keys in CONDITION_KEYS.items()},
 }
 
@@ -103,6 +119,37 @@ def names_under(options: Iterable[EditOption], key: str) -> list[str]:
         if option.key == key:
             names += split_list(option.value) or [""]
     return list(dict.fromkeys(name if key == "User" else name.lower() for name in names))
+
+
+def valid_names(options: Iterable[EditOption], key: str) -> list[str]:
+    try:
+        return [parse_name(name) for name in names_under(options, key) if name]
+    except ValueError as error:
+        raise Refused(INVALID_ARGUMENT, str(error)) from None
+
+
+def required_names(options: Iterable[EditOption], key: str, what: str) -> list[str]:
+    names = valid_names(options, key)
+    if not names:
+        raise Refused(f"Need name of {what}")
+    return names
+
+
+def single_name(options: Sequence[EditOption], key: str) -> str:
+    """Return the one name under a key, or the empty name if the key is not given."""
+    if not names_under(options, key):
+        return ""
+    names = valid_names(options, key)
+    if len(names) != 1:
+        raise Refused(INVALID_ARGUMENT, f"{key} takes one name")
+    return names[0]
+
+
+def combinations(*lists: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """Return each way to take one item of each of a command's lists."""
+    if prod(map(len, lists)) > _MAX_NEW_ASSOCIATIONS:
+        raise Refused(INVALID_ARGUMENT, f"one command adds at most {_MAX_NEW_ASSOCIATIONS} associations")
+    return list(product(*lists))
 
 
 def filters_associations(where: Where, kind: type) -> bool:

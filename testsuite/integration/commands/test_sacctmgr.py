@@ -59,7 +59,7 @@ def test_a_tree_shows_what_is_inherited():
             "assoc user=ada woplimits format=maxtres,qos,lineage",
             ["cpu=2||/science/art/0-ada/gpu/", "|+high|/science/physics/0-ada/"],
         ),
-        ("assoc user=ada onlydefaults withrawqos format=account,qos", ["physics|normal,+high"]),
+        ("assoc user=ada onlydefaults withrawqos format=account,qos", ["physics|+high,normal"]),
         (
             "assoc account=science withsubaccounts user= format=account,parentname",
             ["science|root", "art|science", "physics|science"],
@@ -67,7 +67,7 @@ def test_a_tree_shows_what_is_inherited():
         ("assoc where qos=high format=user", ["ada"]),
         ("assoc fairshare=50 wolimits", ["tux|science||"]),
         ("account science,art withcoord", ["art|art|science|ada", "science|hard sums|science|ada"]),
-        ("user adminlevel=operator", ["bob|physics|x|Operator"]),
+        ("user adminlevel=operator", ["bob|physics|Operator"]),
         ("user account=art withcoord", ["ada|physics|None|art,physics,science"]),
         (
             "qos high format=name,flags,maxtrespu,maxjobspu,grace",
@@ -113,10 +113,13 @@ def test_a_change_waits_for_a_yes():
 def test_what_is_refused_changes_nothing():
     before = listed("assoc"), listed("qos")
     refusals = {
-        "add account science": "Nothing new added",
-        "add user cy account=physics,nowhere": "'nowhere' doesn't exist",
+        "add account science": "Already existing account science on cluster tux",
+        "add user cy account=nowhere": "No account nowhere on cluster tux",
+        "add user cy account=physics defaultaccount=nowhere": "no account nowhere",
+        "modify cluster tux set grpwall=5": "not a valid option for the root association",
+        "modify qos high cluster=tux set priority=1": "only with RawUsage",
         "add account 'a|b'": "cannot be a name",
-        "modify account science set parent=art": "beneath itself",
+        "modify account science set parent=art": "art is a child of science",
         "modify account science set maxjobs=1 grptres=gpu=1": "no TRES known by type gpu",
         "modify account science set defaultqos=top": "access to their default qos",
         "modify user ada set fairshare=10 cluster=tux": "Unknown option: cluster=tux",

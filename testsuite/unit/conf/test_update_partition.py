@@ -68,7 +68,6 @@ def test_exclusivity():
         ({"MaxTime": "2h"}, "write 2:00:00"),
         ({"Nodes": "n4"}, "no node n4"),
         ({"JobDefaults": "Colour=1"}, "not known"),
-        ({"Exclusive": "topo"}, "not supported"),
     ],
 )
 def test_refusals(values, cause):
