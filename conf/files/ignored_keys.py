@@ -31,7 +31,6 @@ _NO_PLUGINS = harmless("nothing is loaded as a plugin")
 _OWN_TIMEOUTS = harmless("requests and launches are repeated until they are answered")
 _NO_PROFILES = harmless("energy, network and file system use and profiles are not recorded, which changes no job")
 _LOGGING = harmless("each daemon has one log, in one format")
-_NO_BROADCAST = harmless("files are not broadcast, and a job that asks for it is refused")
 _FRESH_GROUPS = harmless("a user's groups come with each request")
 _ONE_CONTROLLER = harmless("all hosts call the first SlurmctldHost")
 _STORAGE = ValueType(
@@ -85,8 +84,6 @@ _HARMLESS = [
     Key("SlurmdSyslogDebug", LOG_LEVEL, support=_LOGGING),
     Key("SlurmSchedLogFile", support=_LOGGING),
     Key("SlurmSchedLogLevel", NUMBER_OR_UNLIMITED, "0", support=_LOGGING),
-    Key("BcastExclude", default="/lib,/usr/lib,/lib64,/usr/lib64", support=_NO_BROADCAST),
-    Key("BcastParameters", support=_NO_BROADCAST),
     Key("GroupUpdateForce", NUMBER_OR_UNLIMITED, "1", support=_FRESH_GROUPS),
     Key("GroupUpdateTime", SECONDS, "600", support=_FRESH_GROUPS),
     Key("BackupAddr", support=_ONE_CONTROLLER),
@@ -221,16 +218,6 @@ _BY_VALUE = [
     _list_key(
         "ScronParameters",
         {"enable": loss("there is no scrontab, so its jobs never run"), "explicit_scancel": _only_tunes("scrontab")},
-    ),
-    _list_key(
-        "TaskPluginParam",
-        {
-            **same_support("Autobind Cores None Sockets Threads", NO_DEFAULT_BINDING),
-            "OOMKillStep": loss("a step goes on when the kernel kills one of its processes"),
-            "SlurmdOffSpec": _only_tunes("CoreSpecCount and CpuSpecList"),
-            "SlurmdSpecOverride": loss("the limits of slurmd's own cgroup are not taken from what the node offers"),
-            "Verbose": harmless("it only prints the binding"),
-        },
     ),
     _list_key(
         "TopologyParam",

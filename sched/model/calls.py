@@ -28,6 +28,8 @@ from batchyard.sched.model.step import StepSpec
 class Ping(Query, frozen=True, tag="Ping"):
     """See whether the controller answers. -> Done."""
 
+    from_rate_limit: bool = False  # a daemon sent it for a user, so sdiag does not count it
+
 
 class SubmitJob(Rpc, frozen=True, tag="Submit"):
     """Submit a job of sbatch, salloc or srun. A retry with the same token makes no second job. -> JobSubmitted."""

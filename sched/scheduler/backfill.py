@@ -522,6 +522,7 @@ class _BackfillPass:
             started.backfilled = True
         cluster.queue.changed = True
         self.starts += len(selected)
+        cluster.statistics.ever_backfilled_components += len(selected)
         self.paused = must_pause(cluster, self.starts) or self._planner.is_outdated_by_start(job.id)
         return True
 
