@@ -7,6 +7,7 @@ show                 `scontrol show`: finds the entity, and shows host lists by 
 entities             Fetches and lists each entity that the controller has.
 local_node           listpids, pidinfo, `show slurmd` and the others about the node that scontrol runs on.
 paragraphs           The Key=value layout of one record.
+topology             `show topology` and `show topoconf`.
 update               `update`, `create` and `delete`: finds the entity, and changes partitions by itself.
 update_job           The keys of jobs and steps.
 resize_scripts       The scripts with which a job that has shrunk corrects its environment.

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from batchyard.cli.common.console import write_lines
 from batchyard.cli.common.query import CommandContext
-from batchyard.cli.scontrol import local_node, paragraphs
+from batchyard.cli.scontrol import local_node, paragraphs, topology
 from batchyard.cli.scontrol.session import ScontrolSession
 from batchyard.client.errors import Failure
 from batchyard.client.values import parse_job_refs
@@ -19,9 +19,10 @@ from batchyard.client.views.escaping import printable
 from batchyard.client.views.fields.reservation import reservation_views
 from batchyard.client.views.job_selection import JobSelection, JobWithSteps
 from batchyard.client.views.job_view import JobView, StepView
-from batchyard.client.views.node_view import NodeView, base_state
+from batchyard.client.views.node_states import base_state
+from batchyard.client.views.node_view import NodeView
 from batchyard.conf.location import short_hostname
-from batchyard.conf.records import Amount, TopologyUnit
+from batchyard.conf.records import Amount
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.sizes import format_amount
 from batchyard.conf.values.times import format_time
@@ -240,32 +241,6 @@ def _list_daemons(session: ScontrolSession, _: list[str]) -> list[str]:
     return [" ".join(daemons)]
 
 
-def _select_units(units: Iterable[TopologyUnit], word: str) -> list[TopologyUnit]:
-    """A word chooses a unit by name (`s1`, `switch=s1`), or the units above some nodes (`node=n[1-2]`)."""
-    key, _, value = word.rpartition("=")
-    node_names = set(hostlist.expand(value))
-    return [unit for unit in units if (key != "node" and unit.name == value) or node_names.issubset(unit.nodes)]
-
-
-def _list_topology(session: ScontrolSession, words: list[str]) -> list[str]:
-    from batchyard.conf.files.load import load
-    from batchyard.conf.files.problems import ConfError
-
-    _refuse_json(session, "topology")
-    try:
-        units = list(load(session.context().rpc.conf).config.topology)
-    except ConfError as error:
-        raise Failure(*str(error).splitlines()) from None
-    if not units:
-        raise Failure("No topology information available")
-    children = {unit.name: unit.children for unit in units}
-    for word in words:
-        units = _select_units(units, word)
-    if not units:
-        raise Failure(f"Topology information contains no unit or node named {' '.join(words)}")
-    return [paragraphs.topology_line(unit, children) for unit in units]
-
-
 def _list_federation(_: ScontrolSession, __: list[str]) -> list[str]:
     """No cluster is in a federation. Scripts ask, and take an empty answer to mean that."""
     return []
@@ -284,5 +259,6 @@ LISTERS: dict[str, Callable[[ScontrolSession, list[str]], list[str]]] = {
     "slurmd": local_node.slurmd_lines,
     "daemons": _list_daemons,
     "federation": _list_federation,
-    "topology": _list_topology,
+    "topology": topology.show_topology,
+    "topoconf": topology.show_topoconf,
 }

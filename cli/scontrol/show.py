@@ -18,7 +18,6 @@ REFUSED_ENTITIES = {
     "bbstat": query.NO_BURST_BUFFERS,
     "burstbuffer": query.NO_BURST_BUFFERS,
     "dwstat": query.NO_BURST_BUFFERS,
-    "topoconf": "topology.yaml is not read; use `scontrol show topology`",
 }
 # The words for the entities of `entities.LISTERS`. Where an abbreviation fits several, the first counts.
 _ENTITIES = {
@@ -35,6 +34,7 @@ _ENTITIES = {
     "daemons": "daemons",
     "slurmd": "slurmd",
     "topology": "topology",
+    "topoconf": "topoconf",
     "licenses": "licenses",
     "reservations": "reservations",
     "reservationname": "reservations",

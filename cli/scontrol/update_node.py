@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from batchyard.cli.common.interactive import match_abbreviation
+from batchyard.cli.common.interactive import match_abbreviation, unsupported
 from batchyard.cli.scontrol.session import CommandRejected, KeyValue, ScontrolSession, not_updatable
 from batchyard.client.errors import Failure
 from batchyard.client.values import at_least, parse_list, parse_text
@@ -46,8 +46,14 @@ _KEYS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "Reason": ("reason", lambda value: parse_text(value).strip('"')),
     "ResumeAfter": ("resume_after", _parse_resume_after),
     "State": ("state", _parse_state),
+    "Topology": ("topology", parse_text),
     "Weight": ("weight", at_least(0)),
     "Labels": ("labels", parse_text),
+}
+_REFUSED_KEYS = {
+    "CertToken": "nodes prove who they are with the cluster's key",
+    "CpuBind": "give srun --cpu-bind, or set TaskPluginParam",
+    "Gres": "change the node's line in slurm.conf, and reconfigure",
 }
 
 
@@ -64,7 +70,9 @@ def _parse_node_names(value: str) -> tuple[str, ...]:
 def _parse_node_changes(pairs: list[KeyValue]) -> dict[str, Any]:
     changes = {}
     for key, value in pairs:
-        name = match_abbreviation(key, _KEYS)
+        name = match_abbreviation(key, [*_KEYS, *_REFUSED_KEYS])
+        if name in _REFUSED_KEYS:
+            raise unsupported(name, _REFUSED_KEYS[name])
         if not name:
             raise not_updatable(key, value)
         field, parse = _KEYS[name]
