@@ -392,7 +392,6 @@ class Config(Record, frozen=True):
     nodes: tuple[NodeConf, ...] = ()
     partitions: tuple[PartitionConf, ...] = ()
     cgroup: CgroupConf = CgroupConf()
-    topology: tuple[TopologyUnit, ...] = ()
     topologies: tuple[TopologyConf, ...] = (TopologyConf(),)
     shown: tuple[tuple[str, str], ...] = ()  # every key of slurm.conf, as `scontrol show config` prints it
     cgroup_shown: tuple[tuple[str, str], ...] = ()

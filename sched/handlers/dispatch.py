@@ -19,12 +19,14 @@ from batchyard.sched.handlers import (
     topology,
     will_run,
 )
+from batchyard.sched.handlers.accounts.job_records import modify_job_records
+from batchyard.sched.handlers.accounts.limit_usage import list_limit_usage
 from batchyard.sched.handlers.accounts.rpc import edit_accounts, list_accounts
 from batchyard.sched.model import calls, elastic, step_calls
-from batchyard.sched.model.accounts import EditAccounts, ListAccounts
+from batchyard.sched.model.accounts import EditAccounts, ListAccounts, ModifyJobRecords
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.explanations import Explain
-from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares
+from batchyard.sched.model.fairshare import ListLimitUsage, ListPriorityFactors, ListShares
 from batchyard.sched.model.replies import AnyAnswer, Done
 from batchyard.sched.model.rerun import RerunJobs
 from batchyard.sched.model.reservations import CreateReservation, DeleteReservation, ListReservations, UpdateReservation
@@ -66,6 +68,8 @@ RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | 
     ListTopologies: topology.list_topologies,
     EditAccounts: edit_accounts,
     ListAccounts: list_accounts,
+    ModifyJobRecords: modify_job_records,
+    ListLimitUsage: list_limit_usage,
     ListShares: priority.list_shares,
     ListPriorityFactors: priority.list_priority_factors,
     CreateReservation: reservations.create_reservation,
