@@ -290,9 +290,8 @@ class RunningStep:
             self._show_task_states()
 
     def _abort_after_interrupt(self) -> None:
-        """The controller is told too, so that the step counts as cancelled and not as failed."""
         self._forward_interrupt()
-        self._subscription.cancel()
+        self._subscription.cancel_own_job()  # or it would count as failed
         self._terminate()
         self._console.info("forcing job termination")
         self._announce_abort()

@@ -74,10 +74,10 @@ class StepSubscription:
             self._console.info(f"Step created for StepId={self._job_id}.{step_label(self._steps[0].id)}")
         return self.steps
 
-    def cancel(self) -> None:
-        """Cancel the step, as scancel would, and any job that was made for it. This does not wait for the answer."""
-        targets = (JobRef(step.job, step=None if step.spec.ends_job else step.id, run=step.run) for step in self.steps)
-        Subscription(self._client, self._loop, KillJobs(tuple(targets)), do_nothing)
+    def cancel_own_job(self) -> None:
+        """Cancel the job, if it was made for this step. This does not wait for the answer."""
+        if self._steps[0].spec.ends_job:
+            Subscription(self._client, self._loop, KillJobs((JobRef(self._job_id),)), do_nothing)
 
     def _wait_for_records(self, count: int) -> None:
         self._loop.run(until=lambda: len(self._steps) == count or self._failure)

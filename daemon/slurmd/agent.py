@@ -18,7 +18,7 @@ from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config
 from batchyard.daemon.common import link, programs
 from batchyard.daemon.common.forkserver import ForkServerManager
-from batchyard.daemon.common.process import FatalError, log, read_conf
+from batchyard.daemon.common.process import FatalError, log, read_conf, set_log_level
 from batchyard.daemon.common.summarizer import Summarizer
 from batchyard.daemon.slurmd.broadcast import BroadcastReceivers
 from batchyard.daemon.slurmd.controller_connection import ControllerConnection
@@ -70,6 +70,8 @@ class HostAgent:
 
     def _receive(self, message: link.ToNode) -> None:
         match message:
+            case link.SetNodeLogLevel():
+                set_log_level(message.level)
             case link.ReloadConfig():
                 reject_reason = self._reload_config()
                 self._controller.send(link.ConfigReloaded(message.generation, reject_reason or ""))
@@ -230,6 +232,7 @@ class NodeAgent(HostAgent):
             self._inventory.configure(self._node, self._config)
             raise
         super()._configure(config)
+        set_log_level(config.settings.node_debug)
         self._node = node
         self._warn_of_shortfalls()
 

@@ -54,7 +54,7 @@ from batchyard.sched.model.node_commands import (
     SignalStep,
 )
 from batchyard.sched.model.node_reports import StepEnded, StepUsageSampled
-from batchyard.sched.model.step import EXTERN_STEP, OUT_OF_MEMORY, StepResult, step_label
+from batchyard.sched.model.step import OUT_OF_MEMORY, StepResult, step_label
 from batchyard.sched.model.telemetry import GpuReadings
 
 _decode_command = decoder(AnyStepCommand | GpuReadings)
@@ -234,7 +234,7 @@ class StepRun:
         self._pending_result: StepResult | None = None  # waits only for srun to take the last output
 
     def begin(self, desired: SetStepState) -> None:
-        if self._local.step.id == EXTERN_STEP:
+        if self._local.is_extern:
             self._awaits_start = False
         elif self._local.program.srun:
             try:
@@ -420,7 +420,7 @@ class StepRun:
             if cause and self._local.node_id == 0:
                 self._stdio.notify_user(self._cancellation_notice(cause))
             self._terminate_tasks()
-        elif self._local.step.id == EXTERN_STEP:
+        elif self._local.is_extern:
             self.reap()
 
     def _terminate_tasks(self) -> None:

@@ -68,6 +68,9 @@ class OneJob:
     def requeue(self):
         self.rig.act(JobAction.REQUEUE_HOLD, self.job)
 
+    def requeue_without_hold(self):
+        self.rig.act(JobAction.REQUEUE, self.job)
+
     def cancel(self):
         assert not self.rig.call(calls.KillJobs((JobRef(self.id),)))[0].failures
 
@@ -92,6 +95,13 @@ class OneJob:
 
     def exit_with_requeue_code(self):
         self.end_step(BATCH_STEP, Exit(7))
+
+    def fail_expedited_script(self):
+        self.job.spec = replace(self.job.spec, expedite=True)
+        self.end_step(BATCH_STEP, Exit(1))
+
+    def exit_with_hold_code(self):
+        self.end_step(BATCH_STEP, Exit(8))
 
     def fail_node(self):
         self.rig.update("static", state="DOWN", reason="test")
@@ -217,7 +227,13 @@ PreemptMode=REQUEUE
 PartitionName=urgent Nodes=static PriorityTier=9
 """
 REQUEUES = {
-    RequeueCause.REQUESTED: ("", f"{TO_RUNNING} requeue"),
+    RequeueCause.REQUESTED: ("", f"{TO_RUNNING} requeue_without_hold"),
+    RequeueCause.REQUESTED_HOLD: ("", f"{TO_RUNNING} requeue"),
+    RequeueCause.SPECIAL_EXIT: ("RequeueExitHold=8\n", f"{TO_RUNNING} exit_with_hold_code"),
+    RequeueCause.SCRIPT_FAILURE: (
+        "SlurmctldParameters=enable_expedited_requeue\n",
+        f"{TO_RUNNING} fail_expedited_script",
+    ),
     RequeueCause.EXIT_CODE: ("", f"{TO_RUNNING} exit_with_requeue_code"),
     RequeueCause.PREEMPTION: (PREEMPTION, f"{TO_RUNNING} preempt"),
     RequeueCause.NODE_FAILURE: ("", f"{TO_RUNNING} fail_node"),
