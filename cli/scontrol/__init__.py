@@ -5,6 +5,7 @@ session              What all subcommands use: RPCs with Slurm's ways of reporti
 actions              hold, requeue, ping and the other subcommands that take no Key=value pairs.
 show                 `scontrol show`: finds the entity, and shows host lists by itself.
 entities             Fetches and lists each entity that the controller has.
+assoc_mgr            `show assoc_mgr`: each limit of the associations and QOSs, with its usage.
 local_node           listpids, pidinfo, `show slurmd` and the others about the node that scontrol runs on.
 paragraphs           The Key=value layout of one record.
 topology             `show topology` and `show topoconf`.
@@ -13,6 +14,7 @@ update_job           The keys of jobs and steps.
 resize_scripts       The scripts with which a job that has shrunk corrects its environment.
 update_node          The keys of nodes, and `scontrol power`.
 update_reservation   The keys of reservations.
+write_config         `scontrol write config`.
 
 Scripts call scontrol in loops, so `entities` and the `update` modules are imported only when they are needed.
 """

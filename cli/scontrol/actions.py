@@ -6,7 +6,7 @@ import sys
 import time
 
 from batchyard.cli.common.console import write_lines
-from batchyard.cli.common.interactive import match_abbreviation, unsupported
+from batchyard.cli.common.interactive import match_abbreviation
 from batchyard.cli.common.query import CommandContext
 from batchyard.cli.scontrol.session import CommandRejected, KeyValue, ScontrolSession, parse_job_list
 from batchyard.client.errors import Failure
@@ -96,24 +96,33 @@ def wait_job(session: ScontrolSession, words: list[str]) -> None:
         time.sleep(_POLL_INTERVAL)
 
 
-def write_batch_script(session: ScontrolSession, words: list[str]) -> None:
-    what = match_abbreviation(words[0], ("batch_script", "config"))
-    if what == "config":
-        raise unsupported("write config", "slurm.conf is the configuration; `scontrol show config` prints it")
-    if not what:
-        raise CommandRejected(f"invalid write argument:{words[0]}")
-    if len(words) < 2:
-        raise CommandRejected("too few arguments for keyword:write")
+def write(session: ScontrolSession, words: list[str]) -> None:
+    what, *operands = words
+    match match_abbreviation(what, ("batch_script", "config")), operands:
+        case "batch_script", [job, *path]:
+            _write_batch_script(session, job, path[0] if path else f"slurm-{job}.sh")
+        case "batch_script", []:
+            raise CommandRejected("too few arguments for keyword:write")
+        case "config", [] | [_]:
+            from batchyard.cli.scontrol.write_config import write_config
+
+            write_config(session, operands[0] if operands else None)
+        case "config", _:
+            raise CommandRejected("too many arguments for keyword:write")
+        case _:
+            raise CommandRejected(f"invalid write argument:{what}")
+
+
+def _write_batch_script(session: ScontrolSession, job: str, path: str) -> None:
     with session.reported_as("job script retrieval failed"):
-        script = session.context().rpc.call(ReadPayload(parse_job_list(words[1:2])[0]), PayloadReply).script
-    path = words[2] if len(words) > 2 else f"slurm-{words[1]}.sh"
+        script = session.context().rpc.call(ReadPayload(parse_job_list([job])[0]), PayloadReply).script
     if path == "-":
         sys.stdout.buffer.write(script)
         sys.stdout.buffer.flush()
         return
     with open(path, "wb") as file:
         file.write(script)
-    write_lines([printable(f"batch script for job {words[1]} written to {path}")])
+    write_lines([printable(f"batch script for job {job} written to {path}")])
 
 
 def _controller_host_from_conf(conf: str) -> str:

@@ -112,9 +112,9 @@ SUBCOMMANDS = {
         actions.wait_job, "<JOB>", "wait until a job's nodes are ready", min_operands=1, max_operands=1
     ),
     "write": Subcommand(
-        actions.write_batch_script,
-        "batch_script <JOB> [<FILE>]",
-        "save a job's script; - is stdout",
+        actions.write,
+        "batch_script <JOB> | config [<FILE>]",
+        "save a job's script, where - is stdout, or the conf",
         min_operands=1,
         max_operands=3,
     ),

@@ -14,11 +14,11 @@ from batchyard.client.views.escaping import printable
 from batchyard.conf.values import hostlist
 
 REFUSED_ENTITIES = {
-    "assoc_mgr": "use `sacctmgr show` for the limits, and `sshare -l` for the usage",
     "bbstat": query.NO_BURST_BUFFERS,
     "burstbuffer": query.NO_BURST_BUFFERS,
     "dwstat": query.NO_BURST_BUFFERS,
 }
+_ASSOC_MGR = ("assoc_mgr", "cache")
 # The words for the entities of `entities.LISTERS`. Where an abbreviation fits several, the first counts.
 _ENTITIES = {
     "jobs": "jobs",
@@ -80,11 +80,16 @@ def show(session: ScontrolSession, words: list[str]) -> None:
     word, _, attached = first_word.partition("=")  # as in `show job=7`
     if attached:
         operands.insert(0, attached)
-    entity = match_abbreviation(word, [*_ENTITIES, *_HOST_LIST_ENTITIES, *REFUSED_ENTITIES])
+    entity = match_abbreviation(word, [*_ENTITIES, *_HOST_LIST_ENTITIES, *_ASSOC_MGR, *REFUSED_ENTITIES])
     if entity is None:
         raise CommandRejected(f"invalid entity:{word} for keyword:show")
     if entity in REFUSED_ENTITIES:
         raise unsupported(f"show {entity}", REFUSED_ENTITIES[entity])
+    if entity in _ASSOC_MGR:
+        from batchyard.cli.scontrol.assoc_mgr import show_assoc_mgr
+
+        show_assoc_mgr(session, operands)
+        return
     try:
         if entity in _ENTITIES:
             from batchyard.cli.scontrol.entities import LISTERS

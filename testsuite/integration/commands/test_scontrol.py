@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import atf
+from batchyard.conf.files.load import load_strictly
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -110,6 +111,17 @@ def test_partitions():
     assert (
         atf.run_command_output("scontrol show partition extra", fatal=True, xfail=True) == "Partition extra not found\n"
     )
+
+
+def test_a_written_configuration_has_the_partitions_that_are_in_force():
+    script("create PartitionName=extra Nodes=node1 MaxTime=30 DefMemPerCPU=5 OverSubscribe=FORCE:2 State=DOWN")
+    shown = script("show partition")
+    path = script("write config saved").split()[-1]
+    script("delete PartitionName=extra")
+    config = load_strictly(path).config
+    assert [each.name for each in config.partitions] == ["main", "extra"]
+    assert {f"{key}={value}" for each in config.partitions for key, value in each.shown} <= set(shown.split())
+    assert [node.name for node in config.nodes] == ["node1", "node2"]
 
 
 def test_a_failed_command_does_not_end_the_script():
