@@ -78,9 +78,7 @@ def list_pids(session: ScontrolSession, words: list[str]) -> None:
     steps = _steps_on(context, nodes, ref)
     if not steps:
         raise CommandRejected(_why_no_steps(ref, ",".join(nodes) or "(null)"))
-    processes = list(_processes(context, steps, nodes))
-    if not processes and not any(job.owner.uid == os.getuid() for job, _ in steps):
-        raise Refused(ACCESS_DENIED, "the jobs here are those of other users")
+    processes = list(_processes(context, steps, nodes, skips_denied=ref is None))
     if "json" in session.values:
         write_lines(context.json_lines(session.argv, {"pids": list(map(_dump_process, processes))}))
     else:
@@ -90,7 +88,7 @@ def list_pids(session: ScontrolSession, words: list[str]) -> None:
 def show_pid_info(session: ScontrolSession, words: list[str]) -> None:
     context = session.context()
     nodes = [node.conf.name for node in _nodes_of_this_host(context)]
-    processes = _processes(context, _steps_on(context, nodes), nodes)
+    processes = _processes(context, _steps_on(context, nodes), nodes, skips_denied=True)
     found = next((each for each in processes if str(each.process.pid) == words[0]), None)
     if not found:
         raise CommandRejected("Failed to locate job for requested pid")
@@ -171,14 +169,15 @@ def _required_steps(context: CommandContext, named_nodes: list[str]) -> list[_Lo
     return steps
 
 
-def _processes(context: CommandContext, steps: list[_LocalStep], nodes: list[str]) -> Iterator[_LocalProcess]:
-    """It leaves out a job that has just gone, and one whose processes the caller may not see."""
+def _processes(context: CommandContext, steps: list[_LocalStep], nodes: list[str], skips_denied: bool) -> Iterator[_LocalProcess]:
+    """`skips_denied` leaves out the jobs whose processes the caller may not see, which otherwise raise Refused."""
+    tolerated = (BAD_JOB, ACCESS_DENIED) if skips_denied else (BAD_JOB,)  # a job may just have gone
     wanted = {step.key for _, step in steps}
     for job in {job.id: job for job, _ in steps}.values():
         try:
             sampled = context.rpc.list_jobs(StatSteps(JobRef(job.id))).steps
         except Refused as refused:
-            if refused.message not in (ACCESS_DENIED, BAD_JOB):
+            if refused.message not in tolerated:
                 raise
             continue
         for step in sampled:

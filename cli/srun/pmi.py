@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 PmiRequest = dict[str, str]
 PmiReply = dict[str, object]
@@ -78,7 +78,7 @@ class PmiServer:
         name: str,
         ranks: tuple[tuple[int, ...], ...],
         send: Callable[[int, bytes], object],
-        abort: Callable[[Any], object],
+        abort: Callable[[str], object],
     ) -> None:
         self.abort_status: int | None = None  # PMI leaves the step's status to the exits of its tasks
         self._name = name  # of the key-value store, and of the job as PMI sees it

@@ -4,6 +4,7 @@ import os
 import re
 
 from batchyard.client import values
+from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.conf.values.memory_binding import format_memory_binding, parse_memory_binding
 from batchyard.sched.model.environment import Variables
@@ -15,8 +16,10 @@ def mpi_type(text: str) -> str:
     raise ValueError(f"Invalid MPI type {text!r}, --mpi=list for acceptable types")
 
 
-def memory_binding(text: str) -> str:
-    return format_memory_binding(parse_memory_binding(text))
+def memory_binding(text: str, context: SubmitContext | None = None) -> str:
+    """The option adds to SLURM_MEM_BIND, so that this can make every binding verbose."""
+    inherited = context.environ.get("SLURM_MEM_BIND", "") if context else ""
+    return format_memory_binding(parse_memory_binding(f"{inherited},{text}"))
 
 
 def compression(text: str) -> bool:

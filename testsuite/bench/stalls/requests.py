@@ -7,12 +7,15 @@ import urllib.request
 from contextlib import ExitStack
 from decimal import Decimal
 
+from msgspec.structs import replace
+
 from batchyard.client.rpc_client import new_token
 from batchyard.conf.records import Gres
 from batchyard.conf.values.dependency import Dependencies, Dependency
 from batchyard.daemon.slurmctld.rpc.dispatcher import MAX_PAYLOAD_BYTES, MAX_RPC_BYTES
 from batchyard.sched.handlers.job_control import MAX_NOTIFY_LENGTH
-from batchyard.sched.model import accounts, calls, elastic, fairshare, feed, reservations, topology
+from batchyard.sched.model import accounts, calls, elastic, fairshare, feed, reservations, step_calls, topology
+from batchyard.sched.model.broadcast import StartBroadcast
 from batchyard.sched.model.calls import ControlJobs, JobAction, JobFilter, KillJobs, ListJobs, UpdateJobs
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.job import SUCCESS, JobKind, JobRef, JobSpec, JobState
@@ -336,13 +339,18 @@ def _(cluster):
     job = cluster.submit(job_on_all_nodes(cluster, kind=JobKind.ATTACHED), ())
     with ExitStack() as stack:
         updates = answers(stack.enter_context(cluster.send(calls.AttachToJob(job))))
-        next(each for each in updates if isinstance(each, JobUpdate) and each.job.state is JobState.RUNNING)
+        started = next(each for each in updates if isinstance(each, JobUpdate) and each.job.state is JobState.RUNNING)
         cluster.request(calls.LookUpAllocation(JobRef(job)))
         step = StepSpec(request=ResourceRequest(cluster.nodes, cluster.nodes, gres_per_node=WHOLE_GPUS))
         updates = answers(stack.enter_context(cluster.send(calls.CreateStep(new_token(), job, step), SMALL_PAYLOAD)))
         next(each for each in updates if isinstance(each, StepUpdate))
         small = StepSpec(request=ResourceRequest(1, 1, ntasks=1, gres_per_node=(Gres("gpu"),)), exact=True)
         keep_open(cluster, stack, [(calls.CreateStep(new_token(), job, small), SMALL_PAYLOAD) for _ in range(200)])
+        for _ in range(200):
+            cluster.request(calls.CreateStep(new_token(), job, replace(small, asynchronous=True)), SMALL_PAYLOAD)
+        cluster.request(step_calls.AttachToStep(JobRef(job, step=0), b""))
+        keep_open(cluster, stack, [(step_calls.WaitForSteps(job),)])
+        cluster.request(StartBroadcast(job, tuple(started.job.nodes), b""))
         cluster.request(Explain(JobRef(job)))
         cluster.request(KillJobs((JobRef(job, step=0),)))
         cluster.wait_until_idle()

@@ -65,6 +65,11 @@ def test_ranks_meet_through_pmi():
     assert sorted(output.splitlines()) == [f"{n}: v{(n + 1) % 3} (vector,(0,1,2),(1,1,1))" for n in range(3)]
 
 
+def test_a_rank_that_never_comes_ends_the_ranks_that_wait_for_it():
+    atf.make_bash_script("rank", '[ $PMI_RANK = 1 ] && exit; echo cmd=barrier_in >&$PMI_FD; read -r <&$PMI_FD')
+    assert "task 1 ended without finalizing MPI" in atf.run_command_error("srun --mpi=pmi2 -n2 ./rank", xfail=True)
+
+
 def test_a_step_that_does_not_ask_has_no_pmi():
     assert pmi_variables("") == set()
     assert pmi_variables("--mpi=pmi2") == {"PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_JOBID"}

@@ -68,6 +68,12 @@ def test_srun_reports_it(command):
     atf.wait_for_job_state(job, "OUT_OF_MEMORY", fatal=True)
 
 
+def test_oom_kill_step_ends_the_tasks_that_the_kernel_spared():
+    task = f"sh -c '[ $SLURM_PROCID = 0 ] && {EAT}150M; sleep 600'"
+    _, states = submit("-n2 --mem=300 --oom-kill-step", f"srun --mem=100 {task}; true")
+    assert states == ["COMPLETED|0:0", "COMPLETED|0:0", "OUT_OF_MEMORY|0:125"]
+
+
 def test_a_step_has_its_own_limit_and_its_job_may_go_on():
     steps = f"srun --mem=50 {EAT}100M; srun --mem=150 {EAT}100M"
     assert submit("--mem=200", steps)[1] == ["COMPLETED|0:0", "COMPLETED|0:0", "OUT_OF_MEMORY|0:125", "COMPLETED|0:0"]
