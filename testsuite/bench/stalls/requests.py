@@ -108,6 +108,13 @@ def _(cluster):
 def _(cluster):
     cluster.request(fairshare.ListPriorityFactors(tuple(cluster.jobs[-fairshare.MAX_JOBS_PER_FACTOR_QUERY :])))
     cluster.request(fairshare.ListShares())
+    cluster.request(fairshare.ListLimitUsage())
+
+
+@case("sacctmgr modify job")
+def _(cluster):
+    job_ids = tuple(cluster.jobs[-accounts.MAX_JOBS_PER_MODIFY :])
+    cluster.request(accounts.ModifyJobRecords(job_ids, accounts.JobRecordChanges(comment="x")))
 
 
 @case("the metrics")
