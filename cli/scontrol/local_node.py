@@ -169,7 +169,9 @@ def _required_steps(context: CommandContext, named_nodes: list[str]) -> list[_Lo
     return steps
 
 
-def _processes(context: CommandContext, steps: list[_LocalStep], nodes: list[str], skips_denied: bool) -> Iterator[_LocalProcess]:
+def _processes(
+    context: CommandContext, steps: list[_LocalStep], nodes: list[str], skips_denied: bool
+) -> Iterator[_LocalProcess]:
     """`skips_denied` leaves out the jobs whose processes the caller may not see, which otherwise raise Refused."""
     tolerated = (BAD_JOB, ACCESS_DENIED) if skips_denied else (BAD_JOB,)  # a job may just have gone
     wanted = {step.key for _, step in steps}

@@ -13,7 +13,7 @@ from batchyard.sched.model.environment import Variables
 def mpi_type(text: str) -> str:
     if re.fullmatch(r"none|pmi2|pmix(_v[0-9]{1,2})?|list", text.lower()):
         return text.lower()
-    raise ValueError(f"Invalid MPI type {text!r}, --mpi=list for acceptable types")
+    raise ValueError(f"Invalid MPI type '{text}', --mpi=list for acceptable types")
 
 
 def memory_binding(text: str, context: SubmitContext | None = None) -> str:

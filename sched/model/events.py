@@ -10,7 +10,7 @@ from batchyard.sched.model.job import Identity, Job, JobRef
 from batchyard.sched.model.job_progress import LookUpPurgedJob, PurgedJobInfo
 from batchyard.sched.model.mail import ArrayOutcome
 from batchyard.sched.model.node import NodeStatus, StoreId
-from batchyard.sched.model.node_commands import AnyStepCommand, PowerDownNode
+from batchyard.sched.model.node_commands import AnyDaemonCommand, AnyStepCommand
 from batchyard.sched.model.node_reports import AnyNodeReport
 from batchyard.sched.model.replies import AnyAnswer
 from batchyard.sched.model.rerun import RecalledJobs
@@ -56,7 +56,7 @@ class SendReply(Record, frozen=True):
 
 class SendToNode(Record, frozen=True):
     node: str
-    command: AnyStepCommand | PowerDownNode
+    command: AnyStepCommand | AnyDaemonCommand
 
 
 class SendMail(Record, frozen=True):

@@ -66,7 +66,7 @@ def test_ranks_meet_through_pmi():
 
 
 def test_a_rank_that_never_comes_ends_the_ranks_that_wait_for_it():
-    atf.make_bash_script("rank", '[ $PMI_RANK = 1 ] && exit; echo cmd=barrier_in >&$PMI_FD; read -r <&$PMI_FD')
+    atf.make_bash_script("rank", "[ $PMI_RANK = 1 ] && exit; echo cmd=barrier_in >&$PMI_FD; read -r <&$PMI_FD")
     assert "task 1 ended without finalizing MPI" in atf.run_command_error("srun --mpi=pmi2 -n2 ./rank", xfail=True)
 
 

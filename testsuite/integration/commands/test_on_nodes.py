@@ -72,7 +72,9 @@ def test_scontrol_lists_the_processes_of_a_node(job):
     assert atf.run_command_output("scontrol listjobs").split() == ["JOBID", str(job)]
     assert atf.run_command_output(f"scontrol pidinfo {child}").startswith(f"Slurm JobId={job}.0 ends at ")
     assert atf.run_command_error(f"scontrol pidinfo {os.getpid()}") == "Failed to locate job for requested pid\n"
-    assert f"Active Steps             = {job}.0\n" in atf.run_command_output("SLURMD_NODENAME=node2 scontrol show slurmd")
+    assert f"Active Steps             = {job}.0\n" in atf.run_command_output(
+        "SLURMD_NODENAME=node2 scontrol show slurmd"
+    )
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/numa_maps"), reason="needs a kernel with NUMA")
