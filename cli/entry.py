@@ -18,6 +18,7 @@ PROGRAMS = {
     "salloc": "batchyard.cli.salloc",
     "sattach": "batchyard.cli.sattach",
     "sbatch": "batchyard.cli.sbatch",
+    "sbcast": "batchyard.cli.sbcast",
     "scancel": "batchyard.cli.scancel",
     "scontrol": "batchyard.cli.scontrol.main",
     "sdiag": "batchyard.cli.sdiag",

@@ -95,7 +95,7 @@ _TASKS_CPUS_AND_MEMORY = (
     _option("ntasks-per-core=n", "ntasks_per_core", parsers.count, "most tasks on one core", "SLURM_NTASKS_PER_CORE"),
     _option("mincpus=n", "min_cpus", parsers.count, "least CPUs on each node", job_only=True),
     _option("mem=MB", "mem_per_node", parsers.memory, "memory on each node; 0 is all of it", "*MEM_PER_NODE"),
-    _option("mem-bind=type", "mem_bind", task_options.memory_binding, "[verbose,][prefer,]none, local, rank, map_mem:list or mask_mem:list", "*MEM_BIND", aliases=("mem_bind",)),
+    _option("mem-bind=type", "mem_bind", task_options.memory_binding, "[verbose,][prefer,]none, local, rank, map_mem:list or mask_mem:list", "*MEM_BIND", aliases=("mem_bind",), takes_context=True),
     _option("oom-kill-step=0|1", "oom_kill_step", values.parse_boolean, "kill the whole step when one of its processes runs out of memory", "SLURM_OOMKILLSTEP SLURM_OOM_KILL_STEP", implicit_value="1"),
     _option("mem-per-cpu=MB", "mem_per_cpu", parsers.memory, "memory for each CPU", "*MEM_PER_CPU"),
     _option("tmp=MB", "tmp_disk", parsers.memory, "least temporary disk on each node", job_only=True),

@@ -6,6 +6,7 @@ from typing import Any
 from batchyard.sched.explain.explainer import explain
 from batchyard.sched.handlers import (
     autoscale,
+    broadcast,
     job_control,
     job_update,
     nodes,
@@ -24,6 +25,7 @@ from batchyard.sched.handlers.accounts.limit_usage import list_limit_usage
 from batchyard.sched.handlers.accounts.rpc import edit_accounts, list_accounts
 from batchyard.sched.model import calls, elastic, step_calls
 from batchyard.sched.model.accounts import EditAccounts, ListAccounts, ModifyJobRecords
+from batchyard.sched.model.broadcast import StartBroadcast
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.explanations import Explain
 from batchyard.sched.model.fairshare import ListLimitUsage, ListPriorityFactors, ListShares
@@ -37,6 +39,7 @@ from batchyard.sched.state.slicing import Work
 # A handler returns its answer, or the work that leads to it, or None if it has replied itself or will later.
 RPC_HANDLERS: dict[type, Callable[[ClusterState, RpcReceived, Any], AnyAnswer | Work[AnyAnswer] | None]] = {
     calls.Ping: lambda *_: Done(),
+    StartBroadcast: broadcast.start_broadcast,
     calls.SubmitJob: submission.submit_job,
     calls.WillRun: will_run.will_run,
     calls.ListExpectedStarts: will_run.list_expected_starts,
