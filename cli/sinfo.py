@@ -42,7 +42,7 @@ _MIN_NAME_WIDTH = 9
 # Nodes share an entry of the JSON if they agree in these fields. It has the others as lists, ranges or totals.
 _JSON_GROUP_FIELDS = (
     *("PartitionName", "StateComplete", "AllocMem", "Comment", "Extra", "Features", "features_act", "Gres", "GresUsed"),
-    *("MemSpecLimit", "Reason", "Reservation", "TimeStamp", "User", *APPROXIMATE_FIELDS),
+    *("Reason", "Reservation", "TimeStamp", "User", *APPROXIMATE_FIELDS),
 )
 
 COMMAND = Command(

@@ -119,6 +119,8 @@ class NodeStateFilter(NamedTuple):
         states = {*node.state, sinfo_state(node).upper()}
         if base_state(node) == "MIXED":
             states.add("ALLOCATED")
+        if "DRAIN" in node.state:
+            states.add("DRAINING" if is_busy(node) else "DRAINED")
         met = [(state in states) != negated for state, negated in self.conditions]
         return all(met) if self.needs_all or not met else any(met)
 

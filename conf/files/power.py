@@ -28,7 +28,6 @@ _EXCLUDABLE_STATES = choice_list(
     *("NOT_RESPONDING", "PLANNED", "RESERVED"),
 )
 _STATE_SUPPORT = {
-    "INVALID_REG": loss("such a node is only drained here, so it is powered down unless DRAIN is listed"),
     "PLANNED": loss("a node on which backfill has planned a job is powered down"),
 }
 

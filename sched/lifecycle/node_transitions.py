@@ -26,7 +26,7 @@ from msgspec.structs import replace
 
 from batchyard.sched.model.events import LogEvent, SaveNode
 from batchyard.sched.model.node import POWER_DOWN_REQUESTS, NodeStatus, PowerRequest, PowerState
-from batchyard.sched.model.node_validation import invalid_reason
+from batchyard.sched.model.node_validation import invalid_reason, is_drained_as_invalid
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node import Node
 
@@ -219,6 +219,7 @@ def node_state(cluster: ClusterState, node: Node) -> tuple[str, ...]:
         "DYNAMIC_FUTURE": status.claimed,
         "DYNAMIC_NORM": node.dynamic,
         "FAIL": status.fail,
+        "INVALID_REG": is_drained_as_invalid(status),
         "MAINTENANCE": any("MAINT" in reservation.flags for reservation in reservations),
         "RESERVED": bool(reservations),
         "PLANNED": has_room and any(each.nodes & node.bit for each in cluster.timeline.reservations.values()),

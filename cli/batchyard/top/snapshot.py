@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_view import JobView
-from batchyard.client.views.node_view import sinfo_state
+from batchyard.client.views.node_states import sinfo_state
 from batchyard.conf.records import Device
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.sched.model.job import Job, JobState
@@ -19,7 +19,15 @@ from batchyard.sched.model.resources import GresAllocation
 from batchyard.sched.model.telemetry import GpuUtilization
 
 # `top` has its own words for these states of sinfo, since here it is GPUs that are "idle".
-_STATE_WORDS = {"idle": "free", "allocated": "full", "mixed": "in use"}
+# The feed does not say when a node stops being planned or blocked, so such a node is shown as any idle one.
+_STATE_WORDS = {
+    "idle": "free",
+    "planned": "free",
+    "blocked": "free",
+    "inval": "drained",
+    "allocated": "full",
+    "mixed": "in use",
+}
 # The first of these flags that a node has is shown in place of its state, unless it is down.
 _FLAG_WORDS = {"POWERING_UP": "powering up", "POWERING_DOWN": "powering down", "NOT_RESPONDING": "not responding"}
 _IN_SERVICE_WORDS = {*_STATE_WORDS.values(), "completing", "reserved", "powering up"}
@@ -205,6 +213,8 @@ class ClusterSnapshot:
 
 def _state_word(info: NodeInfo) -> str:
     state = sinfo_state(info)
+    if state == "inval":
+        state = "drained"
     if state != "down":
         for flag, word in _FLAG_WORDS.items():
             if flag in info.state:

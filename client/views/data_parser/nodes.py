@@ -69,7 +69,7 @@ _GROUP_RANGES = {
 _ENERGY = ("average_watts", "base_consumed_energy", "consumed_energy", "previous_consumed_energy", "last_collected")
 _UNUSED_NODE_KEYS: JsonObject = {
     **dict.fromkeys(("burstbuffer_network_address", "cluster_name", "gpu_spec", "mcs_label", "specialized_cpus"), ""),
-    **dict.fromkeys(("cpu_binding", "res_cores_per_gpu", "specialized_cores"), 0),
+    **dict.fromkeys(("cpu_binding", "specialized_cores"), 0),
     "cert_flags": [],
     "energy": {**dict.fromkeys(_ENERGY, 0), "current_watts": optional_number(0)},
     "next_state_after_reboot": ["INVALID"],
@@ -112,6 +112,7 @@ def _dump_node(view: NodeView) -> JsonObject:
         "gres_withdrawn": NODE_FIELDS["WithdrawnGres"].get(view),
         "labels": dict(view.labels),
         "partitions": node.partitions,
+        "res_cores_per_gpu": hardware.restricted_cores_per_gpu,
         "specialized_memory": hardware.reserved_memory,
         "state": node.state,
         "suspend_time": _dump_seconds(view.suspend_time),

@@ -35,7 +35,7 @@ def test_a_slight_shortage_of_memory_or_any_of_cpus_is_only_a_warning():
 def test_a_real_shortage_drains_the_node_until_it_is_put_right(fix):
     claim(2 * REAL)
     job = atf.submit_job_sbatch("--wrap true", fatal=True)
-    wait_for_node(f"drained/Low RealMemory (reported:{REAL} < configured:{2 * REAL})")
+    wait_for_node(f"inval/Low RealMemory (reported:{REAL} < configured:{2 * REAL})")
     assert atf.get_job_parameter(job, "JobState") == "PENDING"
     claim(**fix)
     atf.wait_for_job_state(job, "COMPLETED", fatal=True)
@@ -45,7 +45,7 @@ def test_a_real_shortage_drains_the_node_until_it_is_put_right(fix):
 def test_the_share_of_memory_that_must_be_there_can_be_set():
     claim(REAL + 2)
     atf.set_config_parameter("SlurmctldParameters", "node_reg_mem_percent=100")
-    wait_for_node(f"drained/Low RealMemory (reported:{REAL} < configured:{REAL + 2})")
+    wait_for_node(f"inval/Low RealMemory (reported:{REAL} < configured:{REAL + 2})")
     atf.set_config_parameter("SlurmctldParameters", None)
     wait_for_node("idle/none")
 
