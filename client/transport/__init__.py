@@ -9,6 +9,8 @@ curve          encrypted ZeroMQ sockets, which are all that crosses between host
 program        what a step runs, and where its streams go
 step_io        the messages between srun and the supervisors of its step
 tunnel         carries those messages between hosts
+listener       the socket on which srun or sbcast waits for the nodes
+pmix_messages, broadcast_messages   those between srun and its PMIx servers, and between sbcast and its receivers
 workers        a pool of forked processes, for the fork server and slurmstepd
 job_namespace  finds the namespaces in which a virtual cluster's jobs run
 """

@@ -6,6 +6,7 @@ In the order of a launch:
     controller_connection   The sessions with the controller, and the RPCs that this host passes on to it.
     agent                   Registers the node, and acts on the controller's messages.
     spool                   Starts each step's supervisor, and keeps its result until the controller has it.
+    broadcast               Starts a `broadcast_receiver`, the program that writes the files of sbcast.
 
 What the node is:
 

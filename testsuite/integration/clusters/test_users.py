@@ -47,6 +47,16 @@ def test_a_job_runs_as_its_submitter():
     assert Path("new").stat().st_uid == Path("new/out").stat().st_uid == 61101
 
 
+def test_a_broadcast_is_written_with_the_rights_of_the_job_s_user_alone(job):
+    Path("source").write_text("data")
+    Path("closed").mkdir(0o755)
+    atf.run_command(f"sbcast -j{job} source copy", fatal=True)
+    assert Path("copy").stat().st_uid == 61101
+    assert "Permission denied" in atf.run_command_error(f"sbcast -j{job} source closed/copy")
+    for command in (f"sbcast -j{job} source other", "sbcast -Z -wnode1 source other", f"scontrol listpids {job}"):
+        assert "Access/permission denied" in atf.run_command_error(f"{BOB} {command}")
+
+
 def test_an_account_s_job_has_its_name_and_cannot_claim_another():
     nobody = pwd.getpwnam("nobody")
     line = f"USER=root LOGNAME=root SLURM_JOB_USER=root setpriv --reuid=nobody --regid={nobody.pw_gid} --init-groups"
