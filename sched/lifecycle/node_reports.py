@@ -60,7 +60,7 @@ def _on_node_report(cluster: ClusterState, node: Node, report: AnyNodeReport) ->
             else:
                 _reconcile(cluster, node, report)
         case StepUsageSampled():
-            step_results.on_usage_sample(cluster, node.name, report.key, report.usage)
+            step_results.on_usage_sample(cluster, node.name, report.key, report.usage, report.processes)
         case GpuUtilizationMeasured():
             if report.use != node.facts.use:
                 node.facts = replace(node.facts, use=report.use)

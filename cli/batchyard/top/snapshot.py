@@ -24,7 +24,6 @@ _STATE_WORDS = {
     "idle": "free",
     "planned": "free",
     "blocked": "free",
-    "inval": "drained",
     "allocated": "full",
     "mixed": "in use",
 }
