@@ -104,7 +104,7 @@ COMMAND = Command(
             "F",
             "N",
             no_effect="each node gets the file straight from sbcast",
-            aliases=("fanout"),
+            aliases=("fanout",),
             variables=("SBCAST_FANOUT",),
         ),
         Option("verbose", "v", help="show the options, the file and the nodes", accumulates=True),

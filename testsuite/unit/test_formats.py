@@ -13,7 +13,7 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from batchyard.client.transport import step_io
+from batchyard.client.transport import broadcast_messages, pmix_messages, step_io
 from batchyard.client.transport.local_rpc import RpcRequest, RpcResponse
 from batchyard.client.transport.program import Program
 from batchyard.daemon.common import link
@@ -38,7 +38,14 @@ FORMATS = {
         "command": AnyStepCommand | GpuReadings,
         "report": StepUsageSampled | StepEnded,
     },
-    "stdio": {"from_srun": step_io.FromSrun, "to_srun": step_io.ToSrun},
+    "stdio": {
+        "from_srun": step_io.FromSrun,
+        "to_srun": step_io.ToSrun,
+        "from_pmix_server": pmix_messages.FromPmixServer,
+        "to_pmix_server": pmix_messages.ToPmixServer,
+        "from_receiver": broadcast_messages.FromReceiver,
+        "to_receiver": broadcast_messages.ToReceiver,
+    },
     "rpc": {"request": RpcRequest, "call": AnyCall, "response": RpcResponse},
     "link": {"envelope": link.Envelope, "to_node": link.ToNode, "to_controller": link.ToController},
 }
