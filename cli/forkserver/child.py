@@ -37,8 +37,8 @@ _PASSED_FDS = 4  # the three streams, and the working directory
 # An argument with one of these in it names a descriptor of the launcher's.
 _LAUNCHER_FILES = ("/dev/fd", "/dev/std", "/dev/tty", "/proc/self", "--export-f")
 # With one of these, srun uses the terminal or runs a program of the user's, which must descend from the launcher.
-_DECLINED_SRUN_OPTIONS = ("--pro", "--epi", "--pty")
-_DECLINED_SRUN_VARIABLES = {b"SLURM_PROLOG", b"SLURM_EPILOG"}
+_DECLINED_SRUN_OPTIONS = ("--pro", "--epi", "--pty", "--bca")
+_DECLINED_SRUN_VARIABLES = {b"SLURM_PROLOG", b"SLURM_EPILOG", b"SLURM_BCAST"}
 
 _Namespaces = list[tuple[int, int]]  # the device and the inode of each of _NAMESPACE_LINKS
 
