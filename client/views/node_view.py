@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from batchyard.client.views.context import ViewContext, user_name
 from batchyard.client.views.node_states import accepts_jobs, is_busy
-from batchyard.client.views.node_states import base_state as base_state
 from batchyard.client.views.resources import format_gres_detail, gres_name, nonzero_tres, unbilled_tres
 from batchyard.conf.accelerators import DEVICE_NAMES
 from batchyard.conf.records import Amount, Gres, Hardware, Labels, PartitionConf

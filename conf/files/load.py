@@ -166,7 +166,7 @@ def _build_config(path: str, report: ConfReport) -> Config:
 
     settings = build_settings(values, os.path.abspath(directory), [action.name for action in power_actions])
     topologies = topology.read_topologies(reader, nodes, settings.topology_plugin, report)
-    resolver = NodeSetResolver(nodes, [node_type.name for node_type in node_types], lines[NODE_SET], report)
+    resolver = NodeSetResolver(nodes, [node_type.name for node_type in node_types], lines[NODE_SET], report, topologies)
     if max_node_count == len(nodes):  # otherwise an unknown name may be that of a dynamic node
         with report.catching(values.position("SuspendExcNodes", FilePosition(path))):
             for names, _count in values.value("SuspendExcNodes", ()):

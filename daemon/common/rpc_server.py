@@ -31,7 +31,7 @@ from batchyard.sched.model.job import MAX_HET_COMPONENTS, Identity
 _MAX_CONNECTIONS_PER_USER = 16_384  # that wait, and as many again that do not
 _RESERVED_DESCRIPTORS = 32  # waiting RPCs never take these, so that squeue and scancel always get in
 _MAX_PART_BYTES = 8 << 20  # an RPC, a script or an environment; decoded, an RPC takes many times its size
-_PING = RpcRequest(PROTOCOL, encode(Ping()))
+_PING = RpcRequest(PROTOCOL, encode(Ping(from_rate_limit=True)))
 _WAITING_TAGS = {rpc_type.__struct_config__.tag for rpc_type in WAITING_CALLS}
 
 

@@ -96,6 +96,8 @@ class RpcStatistics:
 
     def record(self, caller: Identity, rpc: object, seconds: float) -> None:
         """`seconds` is the time of its dispatch, without any later wait or streaming."""
+        if isinstance(rpc, calls.Ping) and rpc.from_rate_limit:
+            return
         for counter in (self._by_type[rpc_type_of(rpc)], self._by_user[caller.uid, caller.name]):
             counter.count += 1
             counter.seconds += seconds

@@ -49,7 +49,6 @@ class NodeContext(Record, frozen=True):
     hierarchies: tuple[CgroupHierarchy, ...] = ()
     cgroup: CgroupConf = CgroupConf()
     memory: int = 0  # RealMemory
-    switches: tuple[str, ...] = ()  # above the node, from the top down
     counts_swap: bool = True  # False where the kernel has no swap accounting, and the machine no swap
     scope: str = ""  # the cgroup of the systemd scope that holds the node's jobs, if there is one
     virtual_nodes: tuple[str, ...] = ()  # on a virtual cluster, the names that must lead to this machine in jobs

@@ -82,7 +82,6 @@ class NodeTable:
         self.topology_confs = with_nodes_moved(config.topologies, own_units)
         self._topologies = {conf.name: Topology(conf, self.bitmap_of, self._by_weight) for conf in self.topology_confs}
         self.default_topology = self._topologies[find_topology(self.topology_confs).name]
-        self.tree = self.default_topology.tree
 
         # The names that a request may use.
         self.features = {feature for node_class in self.node_classes for feature in node_class.hardware.features}

@@ -115,7 +115,7 @@ def test_sdiag_sorts_and_resets_its_rpcs():
         assert values == sorted(values, reverse=falling)
     assert "REQUEST_LICENSE_INFO" in rpcs("-ra --no-trunc --cluster=test")
     atf.run_command("sdiag -ar", fatal=True)
-    assert rpcs().keys() - {"REQUEST_PING"} == {"REQUEST_STATS_INFO"}  # the rate limit pings on a slow machine
+    assert list(rpcs()) == ["REQUEST_STATS_INFO"]
     assert "No cluster 'other'" in atf.run_command_error("sdiag -M other", fatal=True, xfail=True)
 
 
