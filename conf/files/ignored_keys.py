@@ -167,7 +167,7 @@ _LOSSES = [
     ),
     _plugin_key("SwitchType", loss("jobs get no network or IMEX channel of their own")),
     Key("UnkillableStepProgram", support=loss("it does not run when a process cannot be killed")),
-    Key("UsePAM", YES_NO, "0", support=loss("PAM neither admits jobs nor sets their resource limits")),
+    Key("UsePam", YES_NO, "0", support=loss("PAM neither admits jobs nor sets their resource limits")),
     Key("VSizeFactor", number_or_unlimited(" percent"), "0", support=loss("virtual memory is not limited")),
 ]
 
