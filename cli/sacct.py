@@ -3,15 +3,15 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console, write_lines
-from batchyard.cli.common.layouts import REPORT_OPTIONS, ReportLayout, helpformat_lines
+from batchyard.cli.common.layouts import REPORT_OPTIONS, ReportLayout, helpformat_lines, report_help_lines
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
@@ -20,20 +20,21 @@ from batchyard.client.values import (
     one_of,
     parse_boolean,
     parse_groups,
-    parse_job_refs,
     parse_list,
     parse_nodes,
     parse_users,
 )
-from batchyard.client.views.accounting_row import AccountingRow, TimeWindow
+from batchyard.client.views.accounting_row import AccountingRow, TimeWindow, accounted_reason
 from batchyard.client.views.fields.accounting import SACCT_FIELDS
-from batchyard.client.views.job_selection import JobSelection, exact_ref, parse_job_states
+from batchyard.client.views.job_selection import JobSelection, JobWithSteps, exact_ref, parse_job_states
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.conf.values.sizes import parse_count
 from batchyard.conf.values.times import format_time, parse_duration, parse_time
 from batchyard.sched.model.calls import ListJobHistory, ReadPayload
-from batchyard.sched.model.job import Job, JobRef
+from batchyard.sched.model.job import Job, JobRef, JobState
 from batchyard.sched.model.replies import JobsReply, PayloadReply, Refused
+from batchyard.sched.model.resize import records_by_size
+from batchyard.sched.model.step import Step, step_number
 
 _DEFAULT_FORMAT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _FORMATS_BY_OPTION = {
@@ -47,6 +48,7 @@ _FORMATS_BY_OPTION = {
     "TRESUsageOutMaxTask,TRESUsageOutAve,TRESUsageOutTot",
 }
 _NO_COMPLETION_LOG = "there is no job completion log; the accounting store has every job"
+_ACCOUNTED_STATES = (*JobState, "BOOT_FAIL", "RESIZING", "REVOKED")
 
 
 def _parse_past_time(text: str) -> float:
@@ -60,6 +62,16 @@ def _parse_count_range(text: str) -> range:
     if minimum > maximum:
         raise ValueError(f"the range '{text}' runs backwards")
     return range(minimum, maximum + 1)
+
+
+def _parse_states(text: str) -> tuple[str, ...]:
+    if text.lower() == "all":
+        return _ACCOUNTED_STATES
+    states = parse_job_states(text)
+    for state in states:
+        if state not in _ACCOUNTED_STATES:
+            raise ValueError(f"job state {state} is not supported / accounted; only squeue shows it")
+    return states
 
 
 def _parse_users_or_all(text: str) -> tuple[int, ...]:
@@ -79,18 +91,6 @@ def _list_option(
 ) -> Option:
     """An option that takes a list, and whose repeats add to it."""
     return Option(name, short, value, help, parse, accumulates=True, aliases=aliases)
-
-
-def _help_lines(command: Command) -> Iterator[str]:
-    """sacct's help has a layout of its own in Slurm."""
-    yield command.synopsis
-    yield "  Valid <OPTION> values are:"
-    for option in command.options:
-        head = f"-{option.short}, --{option.name}:" if option.short else f"    --{option.name}:"
-        reason = f"not supported: {option.refused}" if option.refused else f"no effect: {option.no_effect}"
-        yield f"    {head:<22}{option.metavar:<11}{option.help or reason}"
-    yield ""
-    yield command.epilogue
 
 
 COMMAND = Command(
@@ -117,7 +117,7 @@ COMMAND = Command(
         Option("file", "f", "FILE", refused=_NO_COMPLETION_LOG),
         _list_option("flags", "F", "FLAGS", "only jobs that were started in any of these ways", _parse_flags),
         _list_option("group", "g", "GROUPS", "only jobs of these groups", parse_groups, "gid"),
-        _list_option("jobs", "j", "IDS", "only these jobs or steps, however old", parse_job_refs),
+        _list_option("jobs", "j", "IDS", "only these jobs or steps, however old", query.parse_accounted_ids),
         Option("long", "l", help="show what the steps used"),
         _list_option("name", "", "NAMES", "only jobs with these names"),
         Option("ncpus", "I", "MIN[-MAX]", "only jobs that had this many CPUs", _parse_count_range),
@@ -129,7 +129,7 @@ COMMAND = Command(
         Option(
             "starttime", "S", "TIME", "the start of the window: by default midnight, or with -s, now", _parse_past_time
         ),
-        _list_option("state", "s", "STATES", "only jobs that were in these states within the window", parse_job_states),
+        _list_option("state", "s", "STATES", "only jobs that were in these states within the window", _parse_states),
         Option("timelimit-max", "K", "TIME", "with -k, only jobs whose limit is at most this", parse_duration),
         Option("timelimit-min", "k", "TIME", "only jobs with this limit, or with -K, at least this", parse_duration),
         Option("truncate", "T", help="cut starts and ends to the window"),
@@ -151,30 +151,34 @@ COMMAND = Command(
     ),
     epilogue="valid start/end time formats are...\n"
     "    HH:MM[:SS][AM|PM], MM/DD[/YY][-HH:MM[:SS]], YYYY-MM-DD[THH:MM[:SS]], today, noon, now[-COUNT[UNIT]]",
-    help_text=_help_lines,
+    help_text=report_help_lines,
 )
 
 
 def _has_any_flag(view: JobView, flags: tuple[str, ...]) -> bool:
-    if not view.scheduler:
-        return False
+    """Every job has StartReceived, which in Slurm says only that the database has its record."""
     return "startreceived" in flags or f"sched{view.scheduler.lower()}" in flags
+
+
+def _is_among(name: str, names: tuple[str, ...]) -> bool:
+    """Slurm's database compares names in any case."""
+    return name.lower() in map(str.lower, names)
 
 
 # For each option that filters: whether a job passes, given its view and the option's value.
 _FILTERS: dict[str, Callable[[JobView, Any], bool]] = {
-    "accounts": lambda view, names: view.job.spec.account.lower() in map(str.lower, names),
+    "accounts": lambda view, names: _is_among(view.job.spec.account, names),
     "associations": lambda view, ids: view.job.spec.association in ids,
     "constraints": lambda view, features: all(feature in view.request.constraint for feature in features),
     "flags": _has_any_flag,
     "group": lambda view, gids: view.job.owner.gid in gids,
-    "name": lambda view, names: view.job.spec.name in names,
+    "name": lambda view, names: _is_among(view.job.spec.name, names),
     "ncpus": lambda view, counts: view.allocated_tres.get("cpu", 0) in counts,
     "nnodes": lambda view, counts: len(view.job.placement) in counts,
     "nodelist": lambda view, names: not set(names).isdisjoint(view.job.nodes),
-    "partition": lambda view, names: not set(names).isdisjoint(view.partition.split(",")),
-    "qos": lambda view, names: view.job.spec.qos in names,
-    "reason": lambda view, reasons: view.job.reason.lower() in map(str.lower, reasons),
+    "partition": lambda view, names: any(_is_among(name, names) for name in view.partition.split(",")),
+    "qos": lambda view, names: _is_among(view.job.spec.qos, names),
+    "reason": lambda view, reasons: _is_among(accounted_reason(view.job), reasons),
     "wckeys": lambda view, keys: view.job.spec.wckey in keys or view.job.spec.wckey.removeprefix("*") in keys,
 }
 # The options that print what a job was submitted with, and the start of the title above that.
@@ -195,7 +199,7 @@ def main(argv: list[str], console: Console) -> int:
     layout = ReportLayout(_field_names(values), SACCT_FIELDS, values)
     context = CommandContext(values, HistoryClient())
     window = _time_window(values, context.now)
-    console.info(f"Jobs in the time window from {format_time(window.since)} to {format_time(window.until)}", 1)
+    console.info(_describe_window(values, window), 1)
     refs = values.get("jobs", ())
     history = context.rpc.list_jobs(_history_query(context, window, refs))
     if refs and any(job.het_id for job in history.jobs):
@@ -214,13 +218,11 @@ def main(argv: list[str], console: Console) -> int:
 
 
 def _field_names(values: OptionValues) -> list[str]:
-    """--format, --brief and --long add up, in the order in which they were given."""
-    names: list[str] = []
-    for option, value in values.items():
-        if option == "format":
-            names += value
-        elif option in _FORMATS_BY_OPTION:
-            names += parse_list(_FORMATS_BY_OPTION[option])
+    """--format, --brief and --long add up."""
+    names = list(values.get("format", ()))
+    for option, text in _FORMATS_BY_OPTION.items():
+        if option in values:
+            names += parse_list(text)
     return names or list(parse_list(os.environ.get("SACCT_FORMAT") or _DEFAULT_FORMAT))
 
 
@@ -243,6 +245,12 @@ def _time_window(values: OptionValues, now: float) -> TimeWindow:
     if int(since) > until:
         raise Failure(f"Start time ({format_time(since)}) requested is after end time ({format_time(until)}).")
     return TimeWindow(int(since), int(until))
+
+
+def _describe_window(values: OptionValues, window: TimeWindow) -> str:
+    states = ",".join(values.get("state", ())) or "Eligible"
+    since = time.ctime(window.since) if window.since else "Epoch 0"
+    return f"Jobs {states} in the time window from {since} to {time.ctime(window.until)}"
 
 
 def _component_refs(refs: tuple[JobRef, ...], jobs: list[Job], whole_hetjob: bool | None) -> tuple[JobRef, ...]:
@@ -269,17 +277,17 @@ def _history_query(context: CommandContext, window: TimeWindow, refs: tuple[JobR
         uids=values.get("user", default_uids),
         since=window.since,
         until=window.until + 1,  # to the end of its last second
-        every_run="duplicates" in values,
+        every_run=True,  # the latest may not be the one that passes the filters
         steps="allocations" not in values,
     )
 
 
-def _is_in_window(job: Job, values: OptionValues, window: TimeWindow) -> bool:
+def _is_in_window(view: JobView, values: OptionValues, window: TimeWindow) -> bool:
     if values.get("state"):
-        return any(window.saw_job_in_state(job, state) for state in values["state"])
+        return any(window.saw_job_in_state(view, state) for state in values["state"])
     if values.get("jobs"):
         return True
-    return window.overlaps(job.eligible_time or job.start_time, job.end_time)
+    return window.overlaps(view.eligible_time or view.job.start_time, view.job.end_time)
 
 
 def _has_wanted_time_limit(job: Job, values: OptionValues) -> bool:
@@ -291,30 +299,74 @@ def _has_wanted_time_limit(job: Job, values: OptionValues) -> bool:
 
 
 def _passes_filters(view: JobView, values: OptionValues, window: TimeWindow) -> bool:
-    if not _is_in_window(view.job, values, window) or not _has_wanted_time_limit(view.job, values):
+    if not _is_in_window(view, values, window) or not _has_wanted_time_limit(view.job, values):
         return False
     return all(passes(view, values[option]) for option, passes in _FILTERS.items() if values.get(option))
+
+
+class _Entry(NamedTuple):
+    """One record of the accounting, which is a run of a job at one size, with the steps that are listed under it."""
+
+    view: JobView
+    steps: list[Step]
+
+
+def _entries_of_run(context: CommandContext, selection: JobSelection, run: JobWithSteps) -> list[_Entry]:
+    """As in Slurm, all the steps of a run that was resized are under its first record. A SLUID names one record."""
+    steps = sorted(run.steps, key=lambda step: (step.is_numbered, abs(step_number(step.id))))
+    first, *later = [JobView.of(record, context) for record in records_by_size(run.job)]
+    entries = [_Entry(first, steps), *(_Entry(view, []) for view in later)]
+    if selection.names_only_by_sluid(run.job):
+        named = {ref.resizes for ref in selection.sluids_naming(run.job)}
+        return [entry for entry in entries if len(entry.view.job.resizes) in named]
+    return entries
+
+
+def _select_entries(
+    context: CommandContext, window: TimeWindow, selection: JobSelection, history: JobsReply
+) -> list[_Entry]:
+    """The records that pass the filters, in the order of their submission.
+
+    Without --duplicates, a job has only the latest of its runs that pass, and those that a SLUID names.
+    """
+    values = context.values
+    entries = []
+    latest_runs: dict[int, int] = {}
+    for run in selection.with_steps(history):
+        for entry in _entries_of_run(context, selection, run):
+            if _passes_filters(entry.view, values, window):
+                entries.append(entry)
+                latest_runs[run.job.id] = max(run.job.run, latest_runs.get(run.job.id, 0))
+
+    def is_shown(job: Job) -> bool:
+        return "duplicates" in values or job.run == latest_runs[job.id] or bool(selection.sluids_naming(job))
+
+    shown = [entry for entry in entries if is_shown(entry.view.job)]
+    return sorted(shown, key=lambda entry: (int(entry.view.job.submit_time), entry.view.id_order, entry.view.job.run))
+
+
+def _is_step_shown(step: Step, values: OptionValues, window: TimeWindow) -> bool:
+    if values.get("nodelist") and set(values["nodelist"]).isdisjoint(step.nodes):
+        return False
+    return "truncate" not in values or window.overlaps(step.start_time, step.end_time)
 
 
 def _make_rows(
     context: CommandContext, window: TimeWindow, selection: JobSelection, history: JobsReply
 ) -> list[AccountingRow]:
-    """The rows of the selected jobs by id, each followed by the rows of its steps."""
+    """The row of each selected record, followed by the rows of its steps."""
     values = context.values
     truncate_to = window if "truncate" in values else None
     shows_whole_jobs = any(option in values for option in _WHOLE_JOB_OPTIONS)
     rows = []
-    for job, steps in selection.with_steps(history):
-        view = JobView.of(job, context)
-        if not _passes_filters(view, values, window):
-            continue
-        if shows_whole_jobs or None in selection.steps_named(job):
+    for view, steps in _select_entries(context, window, selection, history):
+        if shows_whole_jobs or None in selection.steps_named(view.job):
             for task_view in view.split_by_task() if "array" in values else [view]:
                 rows.append(AccountingRow(task_view, None, steps, truncate_to))
         for step in steps:
-            if not truncate_to or truncate_to.overlaps(step.start_time, step.end_time):
+            if _is_step_shown(step, values, window):
                 rows.append(AccountingRow(view, StepView(step, view), [step], truncate_to))
-    return sorted(rows, key=lambda row: (row.job_view.id_order, row.job.run))
+    return rows
 
 
 def _read_payload(context: CommandContext, view: JobView) -> PayloadReply:

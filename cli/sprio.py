@@ -24,7 +24,7 @@ from batchyard.sched.model.fairshare import (
     PriorityFactors,
 )
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.sluid import sluid
+from batchyard.sched.model.sluid import original_sluid
 from batchyard.sched.model.tres import Tres
 
 COMMAND = Command(
@@ -32,6 +32,7 @@ COMMAND = Command(
     "Usage: sprio [OPTIONS]",
     (
         Option("format", "o", "FORMAT", "the columns, each %[.][WIDTH]LETTER", variables=("SPRIO_FORMAT",)),
+        Option("helpformat", help="list the letters of --format"),
         Option("jobs", "j", "IDS", "only these jobs", parse_job_refs, accumulates=True),
         Option("long", "l", help="show every factor"),
         Option("noheader", "h", help="print no heading"),
@@ -115,7 +116,7 @@ FIELDS: FieldTable[SprioRow] = FieldTable(
     Field("NormPriority", "PRIORITY", lambda row: row.factors.priority / MAX_PRIORITY, "y", show="{:.14f}".format),
     Field("QOSName", "QOSNAME", lambda row: row.job.spec.qos, "n"),
     Field("Site", "SITE", lambda row: row.job.spec.site_factor, "S"),
-    Field("SLUID", "SLUID", lambda row: sluid(row.job), "s"),
+    Field("SLUID", "SLUID", lambda row: original_sluid(row.job), "s"),
     Field("User", "USER", lambda row: row.job.owner.name or row.job.owner.uid, "u"),
     *(field for column in _FACTORS for field in _factor_fields(column)),
     _tres_field("NormTRES", "t", _normalized_tres, digits=2),
@@ -126,6 +127,9 @@ FIELDS: FieldTable[SprioRow] = FieldTable(
 def main(argv: list[str], console: Console) -> int:
     values, operands = COMMAND.parse(argv, console)
     query.refuse_operands(operands)
+    if "helpformat" in values:
+        write_lines(f"%{field.letter}  {field.name}" for field in FIELDS)
+        return 0
     context = CommandContext(values)
     settings = context.configuration.settings
     if settings.priority_type != "priority/multifactor":
@@ -208,5 +212,4 @@ def _verbose_lines(values: OptionValues) -> list[str]:
         "users": ",".join(map(user_name, values.get("user", ()))),
         "verbose": values["verbose"],
     }
-    rule = "-" * 29
-    return [rule, *(f"{name:10} = {value or NULL}" for name, value in options.items()), rule, "", ""]
+    return query.option_lines(options)

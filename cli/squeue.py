@@ -1,5 +1,6 @@
 """squeue: the jobs and steps that the controller holds."""
 
+import time
 from collections.abc import Iterator
 from math import inf
 
@@ -7,17 +8,19 @@ from msgspec.structs import replace
 
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
-from batchyard.cli.common.console import Console
+from batchyard.cli.common.console import Console, write_lines
 from batchyard.cli.common.layouts import ColumnLayout, parse_sort_order
 from batchyard.cli.common.query import CommandContext
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues, help_options
-from batchyard.client.values import parse_job_refs, parse_list, parse_nodes, parse_users
+from batchyard.client.values import format_job_ref, parse_job_refs, parse_list, parse_nodes, parse_text, parse_users
+from batchyard.client.views.context import user_name
 from batchyard.client.views.field import Field, SortField, sort_rows
 from batchyard.client.views.fields.job import JOB_FIELDS, PER_TASK_FIELDS, STEP_FIELDS
-from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_states
-from batchyard.client.views.job_view import JobView, StepView
+from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_states, queue_state
+from batchyard.client.views.job_view import JobView, StepView, without_steps
 from batchyard.conf.location import short_hostname
+from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import parse_seconds
 from batchyard.sched.model.calls import JobFilter, ListExpectedStarts, ListJobs
 from batchyard.sched.model.feed import UNFINISHED_STATES
@@ -32,6 +35,15 @@ _FORMATS_BY_OPTION = {
 }
 _JOB_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _STEP_FORMAT = "%.15i %.8j %.9P %.8u %.9M %N"
+_EXPECTED_START_FIELDS = ("StartTime", "SchedNodes")  # a pending job has these only if the controller is asked to plan
+
+
+def _parse_ids(text: str) -> tuple[JobRef, ...]:
+    try:
+        return parse_job_refs(text)
+    except ValueError:
+        raise Failure(f"Invalid job id: {parse_text(text)}") from None
+
 
 COMMAND = Command(
     "squeue",
@@ -51,7 +63,7 @@ COMMAND = Command(
         Option("expand-patterns", help="fill in %j and the like in file names"),
         Option("Format", "O", "FIELDS", "the fields, each NAME[:[.][WIDTH][SUFFIX]]", variables=("SQUEUE_FORMAT2",)),
         Option("format", "o", "FORMAT", "the fields, each %[.][WIDTH]LETTER", variables=("SQUEUE_FORMAT",)),
-        Option("jobs", "j", "IDS", "only these jobs", parse_job_refs, implicit_value="", accumulates=True),
+        Option("jobs", "j", "IDS", "only these jobs", _parse_ids, implicit_value="", accumulates=True),
         Option(
             "licenses",
             "L",
@@ -85,7 +97,7 @@ COMMAND = Command(
         ),
         Option("start", help="show when and where pending jobs are expected to start"),
         Option("states", "t", "STATES", "only these states, or all", parse_job_states, variables=("SQUEUE_STATES",)),
-        Option("steps", "s", "IDS", "list steps: all, or these", parse_job_refs, implicit_value="", accumulates=True),
+        Option("steps", "s", "IDS", "list steps: all, or these", _parse_ids, implicit_value="", accumulates=True),
         Option(
             "user",
             "u",
@@ -110,17 +122,56 @@ def main(argv: list[str], console: Console) -> int:
         values[id_option] += COMMAND.by_name[id_option].read(operands.pop(0))
     query.refuse_operands(operands)
     selection = JobSelection(_given_ids(values))
+    is_verbose = values.get("verbose") and "json" not in values
+    if is_verbose:
+        write_lines(_option_lines(values))
 
     def listing() -> list[str]:
         with query.reported_as("slurm_load_jobs error", console):
             context = CommandContext(values)
             found = _load_jobs(context, selection)
-            console.info(f"the controller sent {len(found.jobs)} jobs and {len(found.steps)} steps", 1)
+            if is_verbose:
+                records = found.steps if "steps" in values else found.jobs
+                write_lines([time.ctime(context.now), f"last_update_time={int(context.now)} records={len(records)}"])
             if "steps" in values:
                 return _list_steps(context, selection.with_steps(found), argv)
             return _list_jobs(context, selection.jobs(found.jobs), argv)
 
     return query.print_repeatedly(values, listing)
+
+
+def _option_lines(values: OptionValues) -> list[str]:
+    def flag(name: str) -> str:
+        return "true" if values.get(name) else "false"
+
+    def listed(name: str) -> str:
+        return ",".join(values.get(name, ()))
+
+    return query.option_lines(
+        {
+            "all": flag("all"),
+            "array": flag("array"),
+            "format": values.get("format") or values.get("Format"),
+            "iterate": values.get("iterate", 0),
+            "job_flag": int("jobs" in values),
+            "jobs": ",".join(map(format_job_ref, values.get("jobs", ()))),
+            "licenses": listed("licenses"),
+            "local": flag("local"),
+            "names": listed("name"),
+            "nodes": hostlist.compress(values.get("nodelist", ())),
+            "only_job_state": flag("only-job-state"),
+            "partitions": listed("partition"),
+            "priority": flag("priority"),
+            "reservation": listed("reservation"),
+            "sort": values.get("sort"),
+            "start_flag": int("start" in values),
+            "states": listed("states"),
+            "step_flag": int("steps" in values),
+            "steps": ",".join(map(format_job_ref, values.get("steps", ()))),
+            "users": ",".join(map(user_name, values.get("user", ()))),
+            "verbose": values["verbose"],
+        }
+    )
 
 
 def _given_ids(values: OptionValues) -> tuple[JobRef, ...]:
@@ -134,9 +185,9 @@ def _load_jobs(context: CommandContext, selection: JobSelection) -> JobsReply:
     job_filter = JobFilter(
         jobs=selection.whole_jobs,
         uids=(context.viewer.uid,) if "me" in values else values.get("user", ()),
-        names=values.get("name", ()),
+        lower_case_names=() if "steps" in values else _lower_case(values, "name"),
         partitions=values.get("partition", ()),
-        accounts=values.get("account", ()),
+        accounts=_lower_case(values, "account"),
         states=values.get("states") or default_states,
         nodes=_resolve_node_names(context),
         licenses=values.get("licenses", ()),
@@ -144,8 +195,9 @@ def _load_jobs(context: CommandContext, selection: JobSelection) -> JobsReply:
     )
     found = context.rpc.list_jobs(ListJobs(job_filter, steps="steps" in values))
     ids = _given_ids(values)
-    # As in Slurm, an unknown id is an error only if it is the only one.
-    if len(ids) == 1 and not found.jobs and not _job_exists(context, ids[0].id):
+    # As in Slurm, an unknown id is an error only if it is the only one, and only in the full listing of jobs.
+    must_exist = len(ids) == 1 and "only-job-state" not in values and "steps" not in values
+    if must_exist and not found.jobs and not _job_exists(context, ids[0]):
         raise Refused(BAD_JOB)
     jobs = [job for job in found.jobs if _passes_local_filters(job, context)]
     if not ids and not job_filter.partitions:  # Naming a job or a partition shows it even if it is hidden.
@@ -153,8 +205,14 @@ def _load_jobs(context: CommandContext, selection: JobSelection) -> JobsReply:
     return JobsReply(jobs, found.steps)
 
 
-def _job_exists(context: CommandContext, job_id: int) -> bool:
-    return bool(context.rpc.list_jobs(ListJobs(JobFilter(jobs=(JobRef(job_id),)))).jobs)
+def _lower_case(values: OptionValues, option: str) -> tuple[str, ...]:
+    """The names that an option lists, where those match in any case."""
+    return tuple(name.lower() for name in values.get(option, ()))
+
+
+def _job_exists(context: CommandContext, ref: JobRef) -> bool:
+    """For an array task, it is enough that the array exists."""
+    return bool(context.rpc.list_jobs(ListJobs(JobFilter(jobs=(JobRef(ref.id, run=ref.run),)))).jobs)
 
 
 def _resolve_node_names(context: CommandContext) -> tuple[str, ...]:
@@ -177,18 +235,24 @@ def _passes_local_filters(job: Job, context: CommandContext) -> bool:
     values = context.values
     if "notme" in values and job.owner.uid == context.viewer.uid:
         return False
-    if values.get("qos") and job.spec.qos not in values["qos"]:
+    if values.get("qos") and job.spec.qos.lower() not in _lower_case(values, "qos"):
         return False
+    if job.state_flag and values.get("states") and queue_state(job) not in values["states"]:
+        return False  # the controller has matched the state that the flag hides
     if "running-over" in values or "running-under" in values:
         minimum: float = values.get("running-over", -1)
         maximum: float = values.get("running-under", inf)
-        return job.active and minimum < job.elapsed(context.now) < maximum
+        return job.state is JobState.RUNNING and minimum < job.elapsed(context.now) < maximum
     return True
 
 
 def _list_steps(context: CommandContext, jobs: list[JobWithSteps], argv: list[str]) -> list[str]:
     values = context.values
     views = [StepView(step, JobView.of(job, context)) for job, steps in jobs for step in steps]
+    if names := _lower_case(values, "name"):
+        views = [view for view in views if view.name.lower() in names or view.parent.job.spec.name.lower() in names]
+    if nodes := set(_resolve_node_names(context)):
+        views = [view for view in views if not nodes.isdisjoint(view.step.nodes)]
     if "json" in values:
         from batchyard.client.views.data_parser.jobs import dump_steps
 
@@ -200,18 +264,34 @@ def _list_steps(context: CommandContext, jobs: list[JobWithSteps], argv: list[st
 
 def _list_jobs(context: CommandContext, jobs: list[Job], argv: list[str]) -> list[str]:
     values = context.values
+    if "only-job-state" in values:
+        jobs = list(map(_with_plain_task_list, jobs))
     views = [JobView.of(job, context) for job in jobs]
-    if "start" in values and any(job.state is JobState.PENDING for job in jobs):
-        reply = context.rpc.call(ListExpectedStarts(), ExpectedStarts)
-        context.expected_starts = {expected.job: expected for expected in reply.starts}
     if "json" in values:
         from batchyard.client.views.data_parser.jobs import dump_job_states, dump_jobs
 
+        if "start" in values:
+            _fetch_expected_starts(context, jobs)
         body = dump_job_states(views) if "only-job-state" in values else dump_jobs(views, context)
         return context.json_lines(["squeue", *argv], body)
     default_format = next((text for option, text in _FORMATS_BY_OPTION.items() if option in values), _JOB_FORMAT)
     layout = query.chosen_layout(values, JOB_FIELDS, default_format)
+    if "start" in values or any(field.name in _EXPECTED_START_FIELDS for field in layout.fields):
+        _fetch_expected_starts(context, jobs)
     return [*query.header_lines(context, layout), *_job_lines(layout, _split_and_sort(views, context))]
+
+
+def _with_plain_task_list(job: Job) -> Job:
+    """--only-job-state lists an array's pending tasks with neither a step nor the throttle."""
+    if not job.pending_tasks:
+        return job
+    return replace(job, pending_tasks=without_steps(job.pending_tasks), spec=replace(job.spec, array_throttle=0))
+
+
+def _fetch_expected_starts(context: CommandContext, jobs: list[Job]) -> None:
+    if any(job.state is JobState.PENDING and job.eligible_time for job in jobs):
+        reply = context.rpc.call(ListExpectedStarts(), ExpectedStarts)
+        context.expected_starts = {expected.job: expected for expected in reply.starts}
 
 
 def _sort_order(context: CommandContext) -> list[SortField[JobView]]:

@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple
 
 from msgspec import Struct
 
+from batchyard.cli.common.command import Command
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues
 from batchyard.client.values import parse_list
@@ -96,7 +97,7 @@ def parse_named_format(text: str, table: FieldTable[R]) -> ColumnLayout[R]:
         field = table.find(name.strip())
         if not field:
             raise _invalid_format(name)
-        _, dot, width, suffix = re.split(f"^{_ALIGNMENT_AND_WIDTH}", rest, maxsplit=1)
+        _, dot, width, suffix = re.split(f"^(?:-(?=[0-9]))?{_ALIGNMENT_AND_WIDTH}", rest, maxsplit=1)
         columns.append(Column(field, bool(dot), int(width or 0) if colon else _DEFAULT_WIDTH, suffix))
     return ColumnLayout(columns)
 
@@ -185,3 +186,16 @@ def helpformat_lines(table: FieldTable[R]) -> list[str]:
     """The answer to --helpformat: the fields' names, four to a line."""
     names = [field.name.ljust(19) for field in table]
     return [" ".join(names[start : start + 4]) for start in range(0, len(names), 4)]
+
+
+def report_help_lines(command: Command) -> Iterator[str]:
+    """The answer to --help of sacct and sstat, which has a layout of its own in Slurm."""
+    yield command.synopsis
+    yield "  Valid <OPTION> values are:"
+    for option in command.options:
+        head = f"-{option.short}, --{option.name}:" if option.short else f"    --{option.name}:"
+        reason = f"not supported: {option.refused}" if option.refused else f"no effect: {option.no_effect}"
+        yield f"    {head:<22}{option.metavar:<11}{option.help or reason}"
+    if command.epilogue:
+        yield ""
+        yield command.epilogue

@@ -12,11 +12,13 @@ from batchyard.cli.common.layouts import ColumnLayout, parse_letter_format, pars
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, OptionValues
 from batchyard.client.rpc_client import RpcClient
-from batchyard.client.values import at_least, one_of, parse_list, parse_text
+from batchyard.client.values import at_least, one_of, parse_job_refs, parse_list, parse_text
 from batchyard.client.views.context import DisplayOptions, ViewContext, Viewer
-from batchyard.client.views.data_parser import DATA_PARSERS
-from batchyard.client.views.field import FieldTable, R
+from batchyard.client.views.data_parser import DATA_PARSERS, DocumentForm
+from batchyard.client.views.escaping import printable
+from batchyard.client.views.field import NULL, FieldTable, R
 from batchyard.client.views.resources import SizeFormat
+from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.replies import Refused
 
 NO_FEDERATION = "there are no federations"
@@ -33,26 +35,43 @@ LISTING_OPTIONS = (
 )
 
 
+def _parse_data_parser(text: str) -> DocumentForm:
+    """Reads `v0.0.44+complex` and the like. `list` is answered here, and ends the command as --help does."""
+    if text.lower() == "list":
+        write_lines(f"data_parser/{name}" for name in DATA_PARSERS)
+        raise SystemExit(0)
+    name, *parameters = text.removeprefix("data_parser/").split("+")
+    name = one_of("", "latest", *DATA_PARSERS)(name)
+    parameters = list(map(one_of("complex", "fast"), parameters))  # `fast` leaves out checks that are never made here
+    return DocumentForm(name if name in DATA_PARSERS else DATA_PARSERS[-1], complex="complex" in parameters)
+
+
 def query_options(prefix: str) -> tuple[Option, ...]:
     """The options of every query command, for one whose environment variables start with this prefix."""
-    parse_version = one_of("", "list", "latest", *DATA_PARSERS)
     return (
         CLUSTERS,
         Option("federation", refused=NO_FEDERATION, variables=(f"{prefix}_FEDERATION",)),
-        Option("json", "", "PARSER", "print whole records as JSON", parse_version, implicit_value=""),
+        Option("json", "", "PARSER", "print whole records as JSON", _parse_data_parser, implicit_value=""),
         Option("local", help="show this cluster only, as is always so", variables=(f"{prefix}_LOCAL",)),
         VERBOSE,
-        Option("yaml", metavar="PARSER", implicit_value="latest", refused="use --json, which YAML readers accept"),
+        Option("yaml", "", "PARSER", "print whole records as YAML", _parse_data_parser, implicit_value=""),
     )
 
 
 def parse(command: Command, argv: list[str], console: Console) -> tuple[OptionValues, list[str]]:
-    """The options and the operands. `--json=list` is answered here, and ends the command as --help does."""
+    """The options and the operands. --yaml gives the same document as --json, so commands see it as that option."""
     values, operands = command.parse(argv, console)
-    if values.get("json") == "list":
-        write_lines(DATA_PARSERS)
-        raise SystemExit(0)
+    if "yaml" in values:
+        values["json"] = values.pop("yaml")._replace(yaml=True)
     return values, operands
+
+
+def parse_accounted_ids(text: str) -> tuple[JobRef, ...]:
+    """The ids of sacct and sstat, which have their own words for a bad one."""
+    try:
+        return parse_job_refs(text)
+    except ValueError:
+        raise Failure(f"Bad job/step specified: {parse_text(text)}", level="fatal") from None
 
 
 def refuse_operands(operands: list[str]) -> None:
@@ -73,17 +92,17 @@ class CommandContext(ViewContext):
                 raise Failure(f"No cluster '{name}' known by database: the only one is {self.cluster_name}")
 
     def json_lines(self, argv: list[str], body: dict[str, Any], cluster_name: str | None = None) -> list[str]:
-        """The output of --json. Give the cluster's name if the controller cannot be asked for it."""
+        """The output of --json or --yaml. Give the cluster's name if the controller cannot be asked for it."""
         from batchyard.client.views.data_parser.document import encode_document
 
-        version = self.values["json"]
+        form: DocumentForm = self.values["json"]
         document = encode_document(
             body,
             viewer=self.viewer,
             cluster_name=self.cluster_name if cluster_name is None else cluster_name,
             command=[parse_text(word) for word in argv],
-            data_parser=version if version in DATA_PARSERS else DATA_PARSERS[-1],
-            compact=os.environ.get("SLURM_JSON") == "compact",
+            form=form,
+            compact=os.environ.get("SLURM_YAML" if form.yaml else "SLURM_JSON") == "compact",
         )
         return [document]
 
@@ -131,6 +150,14 @@ def header_lines(context: CommandContext, layout: ColumnLayout[R]) -> list[str]:
         lines.append(f"CLUSTER: {context.cluster_name}")
     lines.append(layout.heading())
     return lines
+
+
+def option_lines(options: dict[str, object]) -> list[str]:
+    """The options in force, as squeue and sprio repeat them under --verbose. None and "" are not set."""
+    width = max(map(len, options))
+    rule = "-" * 29
+    lines = [printable(f"{name:{width}} = {NULL if value in (None, '') else value}") for name, value in options.items()]
+    return [rule, *lines, rule, "", ""]
 
 
 def print_repeatedly(values: OptionValues, listing: Callable[[], list[str]]) -> int:

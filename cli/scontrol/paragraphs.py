@@ -22,6 +22,7 @@ from batchyard.conf.values.sizes import format_amount
 from batchyard.conf.values.times import format_duration, format_elapsed
 from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.resources import NodeAllocation, Placement
+from batchyard.sched.model.sluid import original_sluid
 
 
 class _LayoutKey(NamedTuple, Generic[R]):
@@ -71,27 +72,33 @@ def join_paragraphs(records: Iterable[list[str]], one_line: bool) -> list[str]:
 _PER_TRES = ("?CpusPerTres=cpus-per-tres", "?MemPerTres=mem-per-tres", "?TresBind=tres-bind", "?TresFreq=tres-freq")
 _TRES_PER = ("?TresPerNode=tres-per-node", "?TresPerSocket=tres-per-socket", "?TresPerTask=tres-per-task")
 
+_JOB_IDS = KeyValueLayout(
+    JOB_FIELDS, "JobId ?ArrayJobId=Array ?ArrayTaskId ?ArrayTaskThrottle ?HetJobId ?HetJobOffset JobName=Name"
+)
 _JOB_HEAD = KeyValueLayout(
     JOB_FIELDS,
-    "JobId ?ArrayJobId=Array ?ArrayTaskId ?ArrayTaskThrottle ?HetJobId ?HetJobOffset JobName=Name",
     "?HetJobIdSet",
     "UserId=Owner GroupId=Group MCS_label=MCSLabel|N/A",
     "Priority=PriorityLong Nice Account QOS ?WCKey",
     "JobState=State Reason=ReasonWord ?FailedNode Dependency",
     "Requeue Restarts=RestartCnt BatchFlag Reboot ExitCode=exit_code",
 )
-_JOB_TIMES_AND_SIZE = KeyValueLayout(
+_JOB_TIMES = KeyValueLayout(
     JOB_FIELDS,
     "RunTime=TimeUsed TimeLimit TimeMin=MinTime|N/A",
     "SubmitTime EligibleTime|Unknown",
     "AccrueTime|Unknown",
-    "StartTime|Unknown EndTime|Unknown Deadline",
-    "?PreemptTime",
+    "?ResizeTime",
+    "StartTime|Unknown EndTime=EndTimeIfKnown Deadline",
+)
+_JOB_PREEMPTION = KeyValueLayout(JOB_FIELDS, "PreemptEligibleTime PreemptTime|None")
+_JOB_SIZE = KeyValueLayout(
+    JOB_FIELDS,
     "SuspendTime SecsPreSuspend LastSchedEval|Unknown Scheduler|Main",
     "Partition AllocNode:Sid",
     f"ReqNodeList=ReqNodes|{NULL} ExcNodeList=ExcNodes|{NULL}",
     "NodeList",
-    "?BatchHost",
+    "?BatchHost=FirstNode",
     "NumNodes=NodeRange NumCPUs NumTasks CPUs/Task=cpus-per-task ReqB:S:C:T",
     "ReqTRES",
     "AllocTRES",
@@ -99,11 +106,12 @@ _JOB_TIMES_AND_SIZE = KeyValueLayout(
 )
 _JOB_REST = KeyValueLayout(
     JOB_FIELDS,
-    "MinCPUsNode=MinCpus ?MinMemoryCPU ?MinMemoryNode MinTmpDiskNode=MinTmpDisk",
+    "MinCPUsNode=MinCpus ?MinMemoryCPU ?MinMemoryTRES ?MinMemoryNode MinTmpDiskNode=MinTmpDisk",
     "Features=Feature DelayBoot|00:00:00",
     "?Prefer",
     "?Reservation",
     "?Switches",
+    "?SegmentSize ?SpreadSegments ?ConsolidateSegments",
     "?Select",
     "?Fallback ?FallbackAfter",
     "?Placement ?GpuMem ?GresFlags",
@@ -126,10 +134,12 @@ _JOB_TAIL = KeyValueLayout(
     "?MailUser ?MailType",
     "?NtasksPerTRES",
     "?Container ?ContainerID",
+    "?ExpeditedRequeue",
 )
-_STEP = KeyValueLayout(
+_STEP_HEAD = KeyValueLayout(STEP_FIELDS, "StepId UserId StartTime|Unknown TimeLimit")
+_STEP_DETAILS = KeyValueLayout(STEP_FIELDS, "SLUID")
+_STEP_REST = KeyValueLayout(
     STEP_FIELDS,
-    "StepId UserId StartTime TimeLimit",
     "State=StepState Partition NodeList",
     "Nodes=NodeCount CPUs=NumCPUs Tasks=NumTasks Name Network",
     "TRES=tres-alloc",
@@ -141,6 +151,9 @@ _STEP = KeyValueLayout(
     "?TresPerStep=tres-per-step",
     *_TRES_PER,
     "?Container ?ContainerID",
+    "?StdErr=ExpandedStdErr",
+    "?StdIn=ExpandedStdIn",
+    "?StdOut=ExpandedStdOut",
 )
 _NODE_HEAD = KeyValueLayout(
     NODE_FIELDS,
@@ -160,9 +173,10 @@ _NODE_REST = KeyValueLayout(
     "State=StateFlags ThreadsPerCore=Threads TmpDisk=Disk Weight Owner MCS_label",
     "?Partitions",
     "BootTime SlurmdStartTime",
-    "LastBusyTime ResumeAfterTime",
+    "LastBusyTime ResumeAfterTime SuspendTime",
     "CfgTRES",
     "AllocTRES",
+    "CurrentWatts AveWatts",
     "?Labels ?GpuMem ?Devices",
     "?WithdrawnGres",
     "?GresUsedOutside",
@@ -173,6 +187,7 @@ _NODE_REST = KeyValueLayout(
     "?InstanceId ?InstanceType",
     "?NodeType ?LeaseEnd",
     "?ReservationName=Reservation",
+    "?Topology",
 )
 _RESERVATION_HEAD = KeyValueLayout(
     RESERVATION_FIELDS,
@@ -190,8 +205,15 @@ _RESERVATION_REST = KeyValueLayout(
 # The keys of a partition that start a new line.
 _PARTITION_BREAKS = (
     *("AllowGroups", "AllocNodes", "DefaultTime", "MaxNodes", "Nodes", "PriorityJobFactor", "OverTimeLimit", "State"),
-    *("JobDefaults", "DefMemPerCPU", "DefMemPerNode", "TRES", "TRESBillingWeights"),
+    *("JobDefaults", "DefMemPerCPU", "DefMemPerNode", "TRES", "TRESBillingWeights", "Topology", "ResumeTimeout"),
 )
+# The last keys of a partition, with the text for one that it does not set. Slurm shows them under power saving.
+_PARTITION_POWER_KEYS = {
+    "ResumeTimeout": "GLOBAL",
+    "SuspendTimeout": "GLOBAL",
+    "SuspendTime": "GLOBAL",
+    "PowerDownOnIdle": "NO",
+}
 
 
 def _allocation_detail(allocation: NodeAllocation) -> str:
@@ -216,10 +238,16 @@ def _placement_lines(placement: Placement) -> list[str]:
 
 
 def job_lines(view: JobView, details: bool) -> list[str]:
-    lines = _JOB_HEAD.lines(view)
+    lines = _JOB_IDS.lines(view)
+    if details:
+        lines.append(f"SLUID={original_sluid(view.job)}")
+    lines += _JOB_HEAD.lines(view)
     if details:
         lines.append(f"DerivedExitCode={view.job.derived_exit}")
-    lines += _JOB_TIMES_AND_SIZE.lines(view)
+    lines += _JOB_TIMES.lines(view)
+    if view.preempt_eligible_time or view.job.preempt_time:
+        lines += _JOB_PREEMPTION.lines(view)
+    lines += _JOB_SIZE.lines(view)
     if details:
         lines += _placement_lines(view.job.placement)
     lines += _JOB_REST.lines(view)
@@ -228,8 +256,11 @@ def job_lines(view: JobView, details: bool) -> list[str]:
     return lines + _JOB_TAIL.lines(view)
 
 
-def step_lines(view: StepView) -> list[str]:
-    return _STEP.lines(view)
+def step_lines(view: StepView, details: bool = False) -> list[str]:
+    lines = _STEP_HEAD.lines(view)
+    if details:
+        lines += _STEP_DETAILS.lines(view)
+    return lines + _STEP_REST.lines(view)
 
 
 def node_lines(view: NodeView, details: bool) -> list[str]:
@@ -243,7 +274,13 @@ def partition_lines(partition: PartitionConf, context: ViewContext) -> list[str]
     totals = partition_tres(partition, context)
     tres_text = context.display.sizes.tres(totals) or NULL
     lines = [f"PartitionName={partition.name}"]
-    for key, value in (*partition.shown, ("TRES", tres_text)):
+    shown = dict(partition.shown)
+    last = {"TRES": tres_text}
+    if "TRESBillingWeights" in shown:
+        last["TRESBillingWeights"] = shown.pop("TRESBillingWeights")
+    if context.configuration.settings.suspend_program or shown.keys() & _PARTITION_POWER_KEYS:
+        last |= {key: shown.pop(key, unset) for key, unset in _PARTITION_POWER_KEYS.items()}
+    for key, value in (shown | last).items():
         if key in _PARTITION_BREAKS:
             lines.append(f"{key}={value}")
         else:

@@ -1,5 +1,6 @@
 """The rows of sacct and sstat, and the window of time that sacct looks at."""
 
+import signal
 from math import inf
 
 from msgspec import Struct
@@ -7,9 +8,37 @@ from msgspec import Struct
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.conf.records import Record
-from batchyard.sched.model.job import Job, JobState
+from batchyard.sched.model.job import SUCCESS, Exit, Job, JobState
+from batchyard.sched.model.reasons import NO_REASON, EndReason, PendingReason
+from batchyard.sched.model.resize import is_earlier_size
 from batchyard.sched.model.step import Step
+from batchyard.sched.model.tres import TresCounts
 from batchyard.sched.model.usage import Usage
+
+# In these states the controller has ended the job, and its script had no say.
+_ENDED_BY_CONTROLLER = (JobState.CANCELLED, JobState.TIMEOUT, JobState.PREEMPTED, JobState.DEADLINE)
+_KILLED_STATUSES = (Exit(signal=signal.SIGTERM).status, Exit(signal=signal.SIGKILL).status)
+_UNRECORDED_REASONS = (NO_REASON, PendingReason.PRIORITY, PendingReason.RESOURCES)
+
+
+def accounted_state(job: Job) -> str:
+    return "RESIZING" if is_earlier_size(job) else job.state.value
+
+
+def accounted_reason(job: Job) -> str:
+    """The last reason for which the job waited, other than Priority and Resources."""
+    if job.state is JobState.PENDING and job.reason not in _UNRECORDED_REASONS:
+        return job.reason
+    return job.blocked_reason
+
+
+def _accounted_exit(job: Job) -> Exit:
+    """As in Slurm, a job that was stopped has 0:0. How its script took that is on the line of the batch step."""
+    if job.state in _ENDED_BY_CONTROLLER and job.reason != EndReason.LAUNCH_FAILURE:
+        return SUCCESS
+    if job.state is JobState.REQUEUED and not job.retry_cause and job.exit.status in _KILLED_STATUSES:
+        return SUCCESS
+    return job.exit
 
 
 class TimeWindow(Record, frozen=True):
@@ -22,15 +51,16 @@ class TimeWindow(Record, frozen=True):
             return False
         return int(start) <= self.until and (end or inf) >= self.since
 
-    def saw_job_in_state(self, job: Job, state: str) -> bool:
+    def saw_job_in_state(self, view: JobView, state: str) -> bool:
         """Whether the job was in this state at some time within the window."""
+        job = view.job
         if state == JobState.PENDING:
-            return self.overlaps(job.eligible_time, job.start_time or job.end_time)
+            return self.overlaps(view.eligible_time, job.start_time or job.end_time)
         if state == JobState.RUNNING:
             return self.overlaps(job.start_time, job.end_time)
         if state == JobState.SUSPENDED:
             return job.state is JobState.SUSPENDED and self.overlaps(job.suspend_time, 0)
-        return job.state == state and self.overlaps(job.end_time, job.end_time)
+        return accounted_state(job) == state and self.overlaps(job.end_time, job.end_time)
 
 
 class AccountingRow(Struct, gc=False):
@@ -70,7 +100,23 @@ class AccountingRow(Struct, gc=False):
             return self.step_view.state
         if self.job.state is JobState.CANCELLED and self.job.cancelled_by is not None:
             return f"CANCELLED by {self.job.cancelled_by}"
-        return self.job.state.value
+        return accounted_state(self.job)
+
+    @property
+    def exit(self) -> Exit:
+        return self.step_view.step.exit if self.step_view else _accounted_exit(self.job)
+
+    @property
+    def allocated_tres(self) -> TresCounts:
+        """A job's include what `sacctmgr modify job` has set."""
+        if self.step_view:
+            return self.step_view.allocated_tres
+        return self.job_view.allocated_tres | self.job.modified_tres
+
+    @property
+    def allocated_cpus(self) -> int:
+        """It is 0 for a job that has not started."""
+        return int(self.allocated_tres.get("cpu", 0))
 
     @property
     def start(self) -> float:
@@ -94,7 +140,7 @@ class AccountingRow(Struct, gc=False):
 
     @property
     def cpu_seconds(self) -> int:
-        return self.elapsed * self.view.cpu_count
+        return self.elapsed * self.allocated_cpus
 
     @property
     def waited(self) -> int:
@@ -107,13 +153,7 @@ class AccountingRow(Struct, gc=False):
 
     @property
     def suspended(self) -> int:
-        """For how long the job has been suspended in all."""
-        if self.step_view:
-            return 0
-        seconds = self.job.suspended_for
-        if self.job.state is JobState.SUSPENDED:
-            seconds += self.context.now - self.job.suspend_time
-        return int(seconds)
+        return int(self.view.suspended)
 
     def total_usage(self, quantity: str) -> int:
         return sum(step.usage[quantity].total for step in self.summed_steps if quantity in step.usage)

@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 from batchyard.client.views.resources import SizeFormat
 from batchyard.conf.records import PartitionConf, Record
 from batchyard.conf.values.times import format_time_in_style
+from batchyard.sched.model.accounts import AccountList, ListAccounts, Qos
 from batchyard.sched.model.calls import AnyCall, ListNodes, ReadConfig
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.node import NodeInfo
@@ -69,7 +70,7 @@ class ViewContext:
         self.viewer = viewer
         self.now = now
         self.display = display
-        # When and where pending jobs are expected to start, by job id. Only `squeue --start` fills this in.
+        # When and where pending jobs are expected to start, by job id. Only squeue fills this in.
         self.expected_starts: dict[int, ExpectedStart] = {}
 
     def format_time(self, stamp: float) -> str:
@@ -107,6 +108,10 @@ class ViewContext:
         """The partitions' settings alone, which are much cheaper to fetch on a large cluster."""
         listing = self._source.call(ListNodes(partitions_only=True), NodesReply)
         return {partition.name: partition for partition in listing.partitions}
+
+    @cached_property
+    def qos(self) -> dict[str, Qos]:
+        return {qos.name: qos for qos in self._source.call(ListAccounts(only_qos=True), AccountList).qos}
 
     @cached_property
     def reservations(self) -> list[ReservationInfo]:

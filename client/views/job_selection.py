@@ -37,6 +37,7 @@ JOB_STATE_CODES = {
     "SPECIAL_EXIT": "SE",
     "STAGE_OUT": "SO",
     "STOPPED": "ST",
+    "EXPEDITING": "EXPEDITING",
 }
 LIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED")  # those of a job that has not ended
 
@@ -44,13 +45,20 @@ LIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED")  # those of a j
 def parse_job_states(text: str) -> tuple[str, ...]:
     """The full names of a list of states, each given by its name or its code."""
     full_names = {word: name for name, code in JOB_STATE_CODES.items() for word in (name, code)}
-    given = parse_list(text.upper())
-    if "ALL" in given:
+    given = parse_list(text)
+    if "ALL" in map(str.upper, given):
         return tuple(JOB_STATE_CODES)
     for word in given:
-        if word not in full_names:
+        if word.upper() not in full_names:
             raise ValueError(f"Invalid job state specified: {word}; the states are {', '.join(JOB_STATE_CODES)}")
-    return tuple(full_names[word] for word in given)
+    return tuple(full_names[word.upper()] for word in given)
+
+
+def queue_state(job: Job) -> str:
+    """The state that squeue and scontrol show, in which a flag such as STOPPED takes the place of RUNNING."""
+    if job.state_flag and not job.completing:
+        return job.state_flag.value
+    return job.shown_state
 
 
 def exact_ref(job: Job, step: int | None = None) -> JobRef:
@@ -83,6 +91,14 @@ class JobSelection:
         if not self._refs_by_id:
             return {None}
         return {ref.step for ref in self._refs_naming(job)}
+
+    def sluids_naming(self, job: Job) -> list[JobRef]:
+        """Those of the ids that are SLUIDs of this run."""
+        return [ref for ref in self._refs_naming(job) if ref.run is not None]
+
+    def names_only_by_sluid(self, job: Job) -> bool:
+        refs = self._refs_naming(job)
+        return bool(refs) and all(ref.run is not None for ref in refs)
 
     def jobs(self, jobs: Iterable[Job]) -> list[Job]:
         """The selected jobs. An array's pending record is cut down to the tasks that are named."""

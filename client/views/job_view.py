@@ -1,25 +1,57 @@
 """Jobs and steps as they are shown: the values that text and JSON both derive from the records."""
 
 import posixpath
+import signal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from batchyard.client.values import parse_list
 from batchyard.client.views.context import ViewContext, group_name, user_name
+from batchyard.client.views.job_selection import queue_state
 from batchyard.client.views.resources import gres_name, nonzero_tres, unbilled_tres
+from batchyard.conf.records import PartitionConf
 from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import format_gres, format_licenses
+from batchyard.conf.values.integers import divide_rounding_up
+from batchyard.sched.model.accounts import preempt_exempt_time, qos_by_precedence
 from batchyard.sched.model.container import Container
 from batchyard.sched.model.filenames import expand
 from batchyard.sched.model.job import Job, JobKind, JobState
-from batchyard.sched.model.reasons import PendingReason
+from batchyard.sched.model.node_access import exclusive_mode, oversubscribe_mode
+from batchyard.sched.model.partition_defaults import PartitionDefaults
+from batchyard.sched.model.reasons import EndReason, PendingReason
 from batchyard.sched.model.resolved_request import MinimumResources, minimum_resources
 from batchyard.sched.model.resources import ResourceRequest
-from batchyard.sched.model.step import BATCH_STEP, Step, step_label
+from batchyard.sched.model.step import BATCH_STEP, EXTERN_STEP, Step, step_label
 from batchyard.sched.model.tres import TresCounts, placement_tres, requested_licenses, sum_tres
 
 _AFTER_ALL_TASKS = 2**32  # sorts an array's pending record after the tasks that have started
+_DEFAULT_OUTPUT_FILES = (b"slurm-%j.out", b"slurm-%A_%a.out")
+# scontrol spells these reasons as the records do, and squeue with blanks.
+_REASONS_OF_SEVERAL_WORDS = ("job_requeued_in_held_state", PendingReason.HELD_AFTER_PROLOG_FAILURE)
+
+
+def without_steps(tasks: ranges.Ranges, max_members: int | None = None) -> ranges.Ranges:
+    """The same tasks, with each range that has a step replaced by its first `max_members` members."""
+    spelt_out = []
+    for first, last, step in tasks:
+        if step == 1:
+            spelt_out.append((first, last, step))
+        else:
+            spelt_out += [(task, task, 1) for task in range(first, last + 1, step)[:max_members]]
+    return tuple(spelt_out)
+
+
+def _format_tasks(tasks: ranges.Ranges, max_length: int) -> str:
+    """As in Slurm, only a whole list of some length is written with a step. A `max_length` of 0 is no limit."""
+    first, last, step = tasks[0]
+    if len(tasks) == 1 and step > 1 and last - first > 10 and ranges.count(tasks) > 5:
+        return f"{first}-{last}:{step}"
+    text = ranges.format_ranges(without_steps(tasks, max_length or None))
+    if max_length and len(text) >= max_length:
+        return text[: max(max_length - 4, 0)] + "..."
+    return text
 
 
 class JobView(Struct, gc=False):
@@ -47,8 +79,34 @@ class JobView(Struct, gc=False):
         return self.job.spec.request
 
     @property
+    def defaults(self) -> PartitionDefaults:
+        """They were recorded for the job's first partition, and so do not hold if it has started in another."""
+        spec = self.job.spec
+        if self.job.partition and spec.partitions[:1] != (self.job.partition,):
+            return PartitionDefaults()
+        return spec.partition_defaults
+
+    @property
+    def request_with_defaults(self) -> ResourceRequest:
+        return self.defaults.applied_to(self.request)
+
+    @property
     def container(self) -> Container | None:
         return self.job.spec.container
+
+    @property
+    def state(self) -> str:
+        return queue_state(self.job)
+
+    @property
+    def reason(self) -> str:
+        """The reason in words, as squeue shows it."""
+        job = self.job
+        if job.reason == EndReason.RAISED_SIGNAL and job.exit.signal in signal.valid_signals():
+            return f"{job.reason}:{job.exit.signal}({signal.strsignal(job.exit.signal)})"
+        if job.reason in _REASONS_OF_SEVERAL_WORDS:
+            return job.reason.replace("_", " ")
+        return job.reason
 
     @property
     def task_list(self) -> str:
@@ -57,10 +115,7 @@ class JobView(Struct, gc=False):
             return str(self.task)
         if not self.job.pending_tasks:
             return ""
-        text = ranges.format_ranges(self.job.pending_tasks)
-        max_length = self.context.display.max_task_list_length
-        if max_length and len(text) >= max_length:
-            text = text[: max(max_length - 4, 0)] + "..."
+        text = _format_tasks(self.job.pending_tasks, self.context.display.max_task_list_length)
         throttle = self.job.spec.array_throttle
         return f"{text}%{throttle}" if throttle else text
 
@@ -112,11 +167,18 @@ class JobView(Struct, gc=False):
     @property
     def minimum(self) -> MinimumResources:
         """What the request comes to at least. The counts of a job that has no allocation are shown from this."""
-        return minimum_resources(self.request)
+        return minimum_resources(self.request_with_defaults)
 
     @property
     def node_count(self) -> int:
-        return len(self.job.placement) or self.minimum.nodes
+        if self.job.placement:
+            return len(self.job.placement)
+        minimum = self.minimum
+        node_cpus = self.defaults.node_cpus
+        if minimum.cpus <= node_cpus or not node_cpus:
+            return minimum.nodes
+        nodes_for_cpus = min(divide_rounding_up(minimum.cpus, node_cpus), self.request.max_nodes or minimum.tasks)
+        return max(minimum.nodes, nodes_for_cpus)
 
     @property
     def cpu_count(self) -> int:
@@ -143,10 +205,16 @@ class JobView(Struct, gc=False):
     @property
     def requested_tres(self) -> TresCounts:
         minimum = self.minimum
-        # Memory that was left to the defaults is known only once it is allocated.
         memory = minimum.memory or sum(allocation.resources.memory for allocation in self.job.placement)
+        if not memory and self.request_with_defaults.mem_per_node == 0:
+            memory = self.memory_of_nodes
         wanted_licenses = requested_licenses(self.request)
         return nonzero_tres(sum_tres(minimum.cpus, memory, minimum.nodes, minimum.gres, wanted_licenses))
+
+    @property
+    def memory_of_nodes(self) -> int:
+        """All the memory of as many nodes as it asks for."""
+        return self.minimum.nodes * self.job.spec.partition_defaults.node_memory
 
     @property
     def licenses(self) -> str:
@@ -154,11 +222,23 @@ class JobView(Struct, gc=False):
         return format_licenses(requested_licenses(self.request), separator)
 
     @property
+    def _first_partition(self) -> PartitionConf | None:
+        name, _, _ = self.partition.partition(",")
+        return self.context.partitions_without_nodes.get(name)
+
+    @property
     def exclusive(self) -> str:
-        if self.request.exclusive:
-            return self.request.exclusive
-        partition = self.context.partitions_without_nodes.get(self.partition)
-        return partition.exclusive if partition else "NO"
+        if not self.job.placement:
+            return exclusive_mode(self.request, self._first_partition)
+        if self.job.exclusive == "NO":  # as it is in every record from before that field
+            return self.request.exclusive or "NO"
+        return self.job.exclusive
+
+    @property
+    def oversubscribe(self) -> str:
+        if not self.job.placement:
+            return oversubscribe_mode(self.request, self._first_partition)
+        return self.job.oversubscribe
 
     @property
     def dependency(self) -> str:
@@ -183,6 +263,34 @@ class JobView(Struct, gc=False):
         return int(self.job.elapsed(self.context.now))
 
     @property
+    def suspended(self) -> float:
+        """For how long it has been suspended in all."""
+        job = self.job
+        if job.state is JobState.SUSPENDED:
+            return job.suspended_for + self.context.now - job.suspend_time
+        return job.suspended_for
+
+    @property
+    def preempt_eligible_time(self) -> float:
+        """When its PreemptExemptTime ends; 0 if it has not started, or the cluster preempts nothing."""
+        job = self.job
+        context = self.context
+        if not (job.start_time and context.configuration.settings.preempt_type):
+            return 0
+        all_qos = qos_by_precedence(context.qos, job.spec.qos, context.partitions_without_nodes.get(job.partition))
+        return job.start_time + preempt_exempt_time(all_qos, context.configuration.settings)
+
+    @property
+    def system_comment(self) -> str:
+        return self.job.system_comment or self.job.failure
+
+    @property
+    def eligible_time(self) -> float:
+        """When it became eligible, or will if it waits only for its begin time; 0 if that is not known."""
+        job = self.job
+        return job.eligible_time or (job.not_before if job.reason == PendingReason.BEGIN_TIME else 0)
+
+    @property
     def start_time(self) -> float:
         """When it started or is expected to; 0 if that is not known."""
         job = self.job
@@ -190,7 +298,7 @@ class JobView(Struct, gc=False):
             return expected.start_time
         if job.state is JobState.PENDING and job.not_before > self.context.now:
             return job.not_before
-        return job.start_time
+        return job.start_time or job.end_time  # as in Slurm, a job that never ran began when it ended
 
     @property
     def end_time(self) -> float:
@@ -220,18 +328,21 @@ class JobView(Struct, gc=False):
     def seconds_before_suspend(self) -> int:
         return self.elapsed if self.job.state is JobState.SUSPENDED else 0
 
-    def path(self, pattern: bytes, step_id: int = BATCH_STEP) -> bytes:
-        """The stdin, stdout or stderr of the job or of a step. Its pattern is expanded if the viewer wants that."""
+    def path(self, pattern: bytes) -> bytes:
+        """The job's stdin, stdout or stderr. Its pattern is expanded if the viewer wants that."""
         if self.context.display.expand_patterns:
-            return self.expanded_path(pattern, step_id)
-        return self._absolute(pattern)
+            return self.expanded_path(pattern)
+        if pattern in _DEFAULT_OUTPUT_FILES:  # Slurm shows these without their directory
+            return pattern
+        return _absolute(self.job.spec.work_dir, pattern)
 
-    def expanded_path(self, pattern: bytes, step_id: int = BATCH_STEP) -> bytes:
+    def expanded_path(self, pattern: bytes) -> bytes:
         as_task = replace(self.job, task_id=self.task)
-        return self._absolute(expand(pattern, as_task, step_id, self.batch_host))
+        return _absolute(self.job.spec.work_dir, expand(pattern, as_task, BATCH_STEP, self.batch_host))
 
-    def _absolute(self, path: bytes) -> bytes:
-        return posixpath.join(self.job.spec.work_dir, path) if path else b""
+
+def _absolute(directory: bytes, path: bytes) -> bytes:
+    return posixpath.join(directory, path) if path else b""
 
 
 class StepView(Struct, gc=False):
@@ -287,16 +398,49 @@ class StepView(Struct, gc=False):
 
     @property
     def allocated_tres(self) -> TresCounts:
-        return unbilled_tres(placement_tres(self.step.placement))
+        """By alphabet. Unlike a job's, they include the memory even if that is 0."""
+        if not self.step.placement:
+            return {}
+        counts = {"mem": 0, **unbilled_tres(placement_tres(self.step.placement))}
+        return dict(sorted(counts.items()))
 
     @property
     def elapsed(self) -> int:
+        if not self.step.start_time:
+            return 0
         until = self.step.end_time or self.context.now
-        return int(max(0, until - self.step.start_time))
+        return int(max(0, until - self.step.start_time - self.suspended))
+
+    @property
+    def suspended(self) -> float:
+        """For how much of its time its job has been suspended."""
+        if self.step.end_time or not self.step.start_time:
+            return self.step.suspended_for
+        return self.parent.suspended - self.step.job_suspended_before
+
+    @property
+    def has_distribution(self) -> bool:
+        return self.step.id not in (BATCH_STEP, EXTERN_STEP)
 
     @property
     def distribution(self) -> str:
-        return "Unknown" if self.is_batch else self.step.spec.distribution.title()
+        """With one task on each node, block and cyclic are the same, and Slurm calls its default cyclic."""
+        if not self.has_distribution:
+            return "Unknown"
+        if self.step.spec.distribution == "block" and self.task_count <= self.node_count:
+            return "Cyclic"
+        return self.step.spec.distribution.title()
+
+    @property
+    def _work_dir(self) -> bytes:
+        return self.step.spec.work_dir or self.parent.job.spec.work_dir
 
     def path(self, pattern: bytes) -> bytes:
-        return self.parent.path(pattern, self.step.id)
+        """The step's stdin, stdout or stderr. Its pattern is expanded if the viewer wants that."""
+        if self.context.display.expand_patterns:
+            return self.expanded_path(pattern)
+        return _absolute(self._work_dir, pattern)
+
+    def expanded_path(self, pattern: bytes) -> bytes:
+        first_node = self.step.nodes[0] if self.step.placement else ""
+        return _absolute(self._work_dir, expand(pattern, self.parent.job, self.step.id, first_node))

@@ -13,7 +13,7 @@ from batchyard.sched.lifecycle.lookup import find_job, find_jobs
 from batchyard.sched.lifecycle.node_transitions import node_state
 from batchyard.sched.model.calls import JobFilter, ListJobHistory, ListJobs, ListLicenses, ListNodes, ReadConfig
 from batchyard.sched.model.events import RpcReceived
-from batchyard.sched.model.job import Identity, Job, JobRef
+from batchyard.sched.model.job import Identity, Job, JobRef, JobState
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import ACCESS_DENIED, ConfigReply, JobsReply, LicensesReply, NodesReply, Refused
@@ -67,6 +67,11 @@ def _running_steps(cluster: ClusterState, jobs: list[Job]) -> list[Step]:
 
 
 def _states_of(job: Job) -> tuple[str, ...]:
+    """The job's state, and any flag that squeue may name as a state."""
+    if job.state is JobState.REQUEUED:
+        return job.shown_state, job.state
+    if job.state_flag and not job.completing:
+        return job.shown_state, job.state_flag
     if job.reason == PendingReason.RESERVATION_DELETED:
         return job.shown_state, "RESV_DEL_HOLD"
     return (job.shown_state,)
@@ -77,7 +82,8 @@ _FILTER_VALUES: dict[str, Callable[[Job], Iterable[object]]] = {
     "uids": lambda job: (job.owner.uid,),
     "states": _states_of,
     "names": lambda job: (job.spec.name,),
-    "accounts": lambda job: (job.spec.account,),
+    "lower_case_names": lambda job: (job.spec.name.lower(),),
+    "accounts": lambda job: (job.spec.account, job.spec.account.lower()),
     "partitions": lambda job: (job.partition,) if job.partition else job.spec.partitions,
     "nodes": lambda job: job.nodes,
     "reservations": lambda job: (job.reservation or job.spec.reservation).split(","),

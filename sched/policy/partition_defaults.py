@@ -13,7 +13,8 @@ def partition_defaults(cluster: ClusterState, spec: JobSpec) -> PartitionDefault
     partition = node_table.partitions[spec.partitions[0]]
     members = node_table.partition_nodes[partition.name]
     node_classes = [node_class for node_class, nodes in node_table.node_classes.items() if nodes & members]
-    filled_in = sched_class_in(cluster, spec, partition).resolved.request
+    resolved = sched_class_in(cluster, spec, partition).resolved
+    filled_in = resolved.request
     defaults = PartitionDefaults(
         cpus_per_gpu=0 if spec.request.cpus_per_gpu else filled_in.cpus_per_gpu,
         node_memory=min((each.total.memory for each in node_classes), default=0),
@@ -21,6 +22,8 @@ def partition_defaults(cluster: ClusterState, spec: JobSpec) -> PartitionDefault
     )
     if names_memory(spec.request):
         return defaults
+    if not names_memory(filled_in) and not resolved.rules.count_memory:  # nothing keeps it from using all the memory
+        return replace(defaults, mem_per_node=0)
     return replace(
         defaults,
         mem_per_node=filled_in.mem_per_node,

@@ -1,4 +1,4 @@
-"""The envelope around every JSON answer, and the shapes that recur inside it."""
+"""The envelope around every JSON or YAML answer, and the shapes that recur inside it."""
 
 import re
 from math import ceil
@@ -7,25 +7,27 @@ from typing import Any
 from msgspec import json
 
 from batchyard.client.views.context import Viewer, group_name, user_name
+from batchyard.client.views.data_parser import DocumentForm
 from batchyard.client.views.field import FieldTable, R
 from batchyard.conf.values.signals import signal_name
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.model.job import Exit
-from batchyard.sched.model.tres import TresCounts
+from batchyard.sched.model.tres import BUILT_IN_TRES, TresCounts
 
 JsonObject = dict[str, Any]
 
 _UNESCAPED_CONTROLS = re.compile("[\x7f-\x9f]")  # JSON allows them, but terminals act on them
-_TRES_IDS = {"cpu": 1, "mem": 2, "node": 4, "billing": 5, "fs/disk": 6, "vmem": 7, "pages": 8}
+_TRES_IDS = {name: number for number, name in enumerate(BUILT_IN_TRES, start=1)}
+_OPTIONAL_NUMBER_KEYS = {"set", "infinite", "number"}
 
 
 def encode_document(
-    body: JsonObject, *, viewer: Viewer, cluster_name: str, command: list[str], data_parser: str, compact: bool
+    body: JsonObject, *, viewer: Viewer, cluster_name: str, command: list[str], form: DocumentForm, compact: bool
 ) -> str:
     """The text of a whole answer: the body, with the `meta`, `errors` and `warnings` that Slurm adds to each."""
     major, minor, micro = SLURM_VERSION.split(".")
     meta = {
-        "plugin": {"type": "", "name": "", "data_parser": f"data_parser/{data_parser}", "accounting_storage": ""},
+        "plugin": {"type": "", "name": "", "data_parser": f"data_parser/{form.data_parser}", "accounting_storage": ""},
         "client": {"source": "", "user": user_name(viewer.uid), "group": group_name(viewer.gid)},
         "command": command,
         "slurm": {
@@ -34,10 +36,41 @@ def encode_document(
             "cluster": cluster_name,
         },
     }
-    encoded = json.Encoder(decimal_format="number").encode({**body, "meta": meta, "errors": [], "warnings": []})
+    document = {**body, "meta": meta, "errors": [], "warnings": []}
+    encoded = json.Encoder(decimal_format="number").encode(_as_complex(document) if form.complex else document)
+    if form.yaml:
+        return _as_yaml(encoded, compact)
     if not compact:
         encoded = json.format(encoded)
     return _UNESCAPED_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", encoded.decode())
+
+
+def _as_complex(value: Any) -> Any:
+    """Under the parameter `complex`, an optional number is plain, and what is not set is null."""
+    if isinstance(value, list | tuple):
+        return [_as_complex(item) for item in value]
+    if not isinstance(value, dict):
+        return None if value == "" else value
+    if value.keys() != _OPTIONAL_NUMBER_KEYS:
+        return {key: _as_complex(item) for key, item in value.items()}
+    if value["infinite"]:
+        return "Infinity"
+    return value["number"] if value["set"] else None
+
+
+def _as_yaml(encoded_json: bytes, compact: bool) -> str:
+    """YAML is made from the JSON, so that the two cannot differ."""
+    import yaml
+
+    text = yaml.dump(
+        json.decode(encoded_json),
+        Dumper=yaml.CSafeDumper,
+        default_flow_style=compact,
+        sort_keys=False,
+        version=(1, 1),
+        explicit_end=True,
+    )
+    return text.removesuffix("\n")
 
 
 def optional_number(value: float | None) -> JsonObject:

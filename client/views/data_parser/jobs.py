@@ -1,5 +1,7 @@
 """The jobs and steps that the controller holds."""
 
+from collections.abc import Callable
+
 from batchyard.client.views.context import ViewContext
 from batchyard.client.views.data_parser.document import (
     JsonObject,
@@ -7,23 +9,29 @@ from batchyard.client.views.data_parser.document import (
     dump_exit_code,
     field_values,
     limit_in_minutes,
+    limit_number,
     optional_number,
 )
 from batchyard.client.views.fields.job import JOB_FIELDS, STEP_FIELDS
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.resources import format_gres_detail
+from batchyard.conf.values.ranges import format_ids
 from batchyard.sched.model.bitmaps import set_bits
+from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.node import NodeInfo
+from batchyard.sched.model.partition_defaults import names_memory
 from batchyard.sched.model.resources import NodeAllocation
-from batchyard.sched.model.sluid import sluid
+from batchyard.sched.model.sluid import original_sluid
 from batchyard.sched.model.step import step_label
+
+_NO_VAL = 2**32 - 2  # what Slurm puts in a plain integer that is not set
 
 # These tables give the field of the text output behind each key of JSON. First come the values that are plain.
 _JOB_PLAIN = {
     "account": "Account",
     "admin_comment": "admin_comment",
     "allocating_node": "AllocNodes",
-    "batch_host": "BatchHost",
+    "batch_host": "FirstNode",
     "cluster": "Cluster",
     "command": "Command",
     "comment": "Comment",
@@ -41,7 +49,6 @@ _JOB_PLAIN = {
     "job_id": "JobID",
     "licenses": "Licenses",
     "licenses_allocated": "LicensesAlloc",
-    "mail_user": "MailUser",
     "memory_per_tres": "mem-per-tres",
     "name": "Name",
     "nice": "Nice",
@@ -53,7 +60,6 @@ _JOB_PLAIN = {
     "restart_cnt": "RestartCnt",
     "resv_name": "Reservation",
     "scheduled_nodes": "SchedNodes",
-    "state_reason": "Reason",
     "submit_line": "SubmitLine",
     "system_comment": "system_comment",
     "tres_alloc_str": "AllocTRES",
@@ -74,18 +80,13 @@ _JOB_NUMBERS = {
     "cores_per_socket": "Cores",
     "cpus": "NumCPUs",
     "cpus_per_task": "cpus-per-task",
-    "max_cpus": "MaxCPUs",
-    "max_nodes": "MaxNodes",
     "minimum_cpus_per_node": "MinCpus",
     "node_count": "NumNodes",
     "pre_sus_time": "SecsPreSuspend",
     "priority": "PriorityLong",
     "sockets_per_node": "Sockets",
     "tasks": "NumTasks",
-    "tasks_per_core": "NTPerCore",
     "tasks_per_node": "NTPerNode",
-    "tasks_per_socket": "NTPerSocket",
-    "tasks_per_tres": "NtasksPerTRES",
     "threads_per_core": "Threads",
 }
 # These are optional numbers too, but Slurm gives 0 where the text has no value.
@@ -98,20 +99,71 @@ _JOB_NUMBERS_OR_ZERO = {
     "end_time": "EndTime",
     "het_job_id": "HetJobID",
     "het_job_offset": "HetJobOffset",
+    "last_sched_evaluation": "LastSchedEval",
     "preempt_time": "PreemptTime",
+    "preemptable_time": "PreemptEligibleTime",
+    "resize_time": "ResizeTime",
     "start_time": "StartTime",
     "submit_time": "SubmitTime",
     "suspend_time": "SuspendTime",
+    "tasks_per_tres": "NtasksPerTRES",
+}
+# Slurm's keys for what batchyard lacks, with the values that mean "not set". Programs index them without a check.
+_JOB_UNSET: JsonObject = {
+    **dict.fromkeys(("batch_features", "burst_buffer", "burst_buffer_state", "cluster_features", "container_type"), ""),
+    **dict.fromkeys(("federation_origin", "federation_siblings_active", "federation_siblings_viable"), ""),
+    **dict.fromkeys(("cron", "mcs_label", "network", "selinux_context"), ""),
+    **dict.fromkeys(("core_spec", "memory_update_delay", "memory_update_margin", "sockets_per_board"), 0),
+    **dict.fromkeys(("delay_boot", "max_cpus", "tasks_per_board"), optional_number(0)),
+    **{f"cpu_frequency_{name}": optional_number(None) for name in ("minimum", "maximum", "governor")},
+    "priority_by_partition": [],
+    "profile": ["NOT_SET"],
+    "reboot": False,
+    "shared": [],
+    "thread_spec": 32766,
+}
+_JOB_FLAGS: dict[str, Callable[[Job], object]] = {
+    "KILL_INVALID_DEPENDENCY": lambda job: job.spec.kill_on_invalid_dependency,
+    "NO_KILL_INVALID_DEPENDENCY": lambda job: job.spec.kill_on_invalid_dependency is False,
+    "GRES_BINDING_ENFORCED": lambda job: "enforce-binding" in job.spec.request.gres_flags,
+    "SPREAD_JOB": lambda job: job.spec.request.spread,
+    "PREFER_MINIMUM_NODE_COUNT": lambda job: job.spec.request.use_min_nodes,
+    "EXACT_TASK_COUNT_REQUESTED": lambda job: job.spec.request.ntasks,
+    "EXACT_CPU_COUNT_REQUESTED": lambda job: job.spec.request.cpus_per_task,
+    "GRES_BINDING_DISABLED": lambda job: "disable-binding" in job.spec.request.gres_flags,
+    "HETEROGENEOUS_JOB": lambda job: job.het_id,
+    "EXACT_MEMORY_REQUESTED": lambda job: names_memory(job.spec.request),
+    "DEPENDENT": lambda job: job.unmet_dependencies.items,
 }
 _STEP_PLAIN = {
     "cluster": "Cluster",
+    "container": "Container",
+    "container_id": "ContainerID",
+    "container_type": "ContainerType",
     "name": "StepName",
+    "network": "Network",
     "nodes": "Nodes",
-    "partition": "Partition",
     "number_cpus": "NumCPUs",
     "number_tasks": "NumTasks",
-    "user_id": "UserID",
-    "user_name": "UserName",
+    "partition": "Partition",
+    "reserved_ports": "ResvPort",
+    "sluid": "SLUID",
+    "stderr": "STDERR",
+    "stdin": "STDIN",
+    "stdout": "STDOUT",
+    "stderr_expanded": "ExpandedStdErr",
+    "stdin_expanded": "ExpandedStdIn",
+    "stdout_expanded": "ExpandedStdOut",
+    "user": "UserName",
+}
+_STEP_TRES = {"allocation": "tres-alloc", "binding": "tres-bind", "frequency": "tres-freq"}
+_STEP_TRES_PER = {
+    "cpu": "cpus-per-tres",
+    "memory": "mem-per-tres",
+    "step": "tres-per-step",
+    "node": "tres-per-node",
+    "socket": "tres-per-socket",
+    "task": "tres-per-task",
 }
 
 
@@ -143,31 +195,57 @@ def _dump_node_allocation(index: int, allocation: NodeAllocation, context: ViewC
     }
 
 
-def _dump_job_resources(view: JobView) -> JsonObject:
+def _node_sharing(view: JobView) -> str:
+    if view.exclusive == "NODE":
+        return "RESERVED"
+    return "AVAILABLE" if view.oversubscribe == "YES" else "ONE_ROW"
+
+
+def _dump_job_resources(view: JobView) -> JsonObject | None:
     placement = view.job.placement
     if not placement:
-        return {}
+        return None
     allocations = [_dump_node_allocation(index, allocation, view.context) for index, allocation in enumerate(placement)]
     return {
-        "nodes": {"count": len(placement), "list": view.node_list, "allocation": allocations},
+        "select_type": [name.upper() for name in view.context.configuration.settings.select_parameters],
+        "nodes": {
+            "count": len(placement),
+            "select_type": [_node_sharing(view)],
+            "list": view.node_list,
+            "whole": view.exclusive == "NODE",
+            "allocation": allocations,
+        },
         "cpus": view.cpu_count,
+        "threads_per_core": optional_number(view.request.threads_per_core or None),
     }
 
 
 def _state_and_flags(view: JobView) -> list[str]:
-    words = [view.job.state.value]
-    if view.job.completing:
+    job = view.job
+    words = ["PENDING", "REQUEUED"] if job.state is JobState.REQUEUED else [job.state.value]
+    if job.completing:
         words.append("COMPLETING")
-    if view.job.configuring:
+    elif job.state_flag:
+        words.append(job.state_flag.value)
+    if job.configuring:
         words.append("CONFIGURING")
     return words
+
+
+def _dump_billing(view: JobView) -> JsonObject:
+    """Unlike the other optional numbers, it may have a fraction."""
+    if not view.job.placement:
+        return optional_number(None) | {"number": 0.0}
+    billing = view.cpu_count if view.job.billing is None else view.job.billing
+    return optional_number(billing) | {"number": float(billing)}
 
 
 def _dump_job(view: JobView) -> JsonObject:
     job = view.job
     spec = job.spec
-    request = view.request
+    request = view.request_with_defaults
     return {
+        **_JOB_UNSET,
         **field_values(view, JOB_FIELDS, _JOB_PLAIN),
         **{key: optional_number(JOB_FIELDS[name].get(view)) for key, name in _JOB_NUMBERS.items()},
         **{key: optional_number(JOB_FIELDS[name].get(view) or 0) for key, name in _JOB_NUMBERS_OR_ZERO.items()},
@@ -179,24 +257,40 @@ def _dump_job(view: JobView) -> JsonObject:
         "stderr_expanded": bytes_to_text(view.expanded_path(spec.stderr)),
         "array_task_id": optional_number(view.task),
         "array_task_string": view.task_list if view.task is None else "",
+        "association_id": spec.association,
+        "billable_tres": _dump_billing(view),
         "batch_flag": view.is_batch,
         "contiguous": request.contiguous,
         "derived_exit_code": dump_exit_code(job.derived_exit),
-        "exit_code": dump_exit_code(job.exit),
+        "exit_code": dump_exit_code(JOB_FIELDS["exit_code"].get(view)),
         "devices": JOB_FIELDS["Devices"].get(view),
         "selectors": request.select,
-        "flags": [],
+        "flags": [flag for flag, applies in _JOB_FLAGS.items() if applies(job)],
         "gres_detail": [format_gres_detail(allocation.gres) for allocation in job.placement if allocation.gres],
         "hold": bool(job.held),
         "job_resources": _dump_job_resources(view),
+        "job_size_str": [format_ids(request.node_counts)] if request.node_counts else [],
         "job_state": _state_and_flags(view),
         "mail_type": [kind.upper() for kind in spec.mail_types],
+        "mail_user": spec.mail_user or view.user,
+        "max_nodes": optional_number(0 if job.placement else JOB_FIELDS["MaxNodes"].get(view)),
+        "maximum_switch_wait_time": spec.switch_wait or 0,
         "memory_per_cpu": optional_number(request.mem_per_cpu),
         "memory_per_node": optional_number(request.mem_per_node),
         "minimum_tmp_disk_per_node": optional_number(request.tmp_disk),
         "requeue": bool(spec.requeue),
-        "state_description": "",
-        "step_id": {"sluid": sluid(job), "job_id": optional_number(job.id)},
+        "required_switches": request.switches,
+        "segment_size": request.segment_size,
+        "state_description": "" if view.reason == job.reason else view.reason,
+        "state_reason": job.reason,
+        "step_id": {
+            "sluid": original_sluid(job),
+            "job_id": optional_number(job.id),
+            "step_het_component": optional_number(None),
+            "step_id": "entire",
+        },
+        "tasks_per_core": limit_number(request.ntasks_per_core),
+        "tasks_per_socket": limit_number(request.ntasks_per_socket),
         "time_limit": limit_in_minutes(job.time_limit),
         "time_minimum": optional_number(spec.time_min // 60),
     }
@@ -211,23 +305,29 @@ def dump_jobs(views: list[JobView], context: ViewContext) -> JsonObject:
 
 
 def dump_job_states(views: list[JobView]) -> JsonObject:
-    """The body of `squeue --only-job-state --json`."""
-    return {"jobs": [{"job_id": view.label, "state": _state_and_flags(view)} for view in views]}
+    """The body of `squeue --only-job-state --json`, which has an item for each array task."""
+    tasks = [task for view in views for task in view.split_by_task()]
+    return {"jobs": [{"job_id": task.label, "state": _state_and_flags(task)} for task in tasks]}
 
 
 def _dump_step(view: StepView) -> JsonObject:
     step = view.step
+    task = view.parent.task
     return {
         **field_values(view, STEP_FIELDS, _STEP_PLAIN),
-        "array": {"job_id": view.parent.job.array_id, "task_id": optional_number(view.parent.task)},
+        "array": {"job_id": view.parent.job.array_id, "task_id": _NO_VAL if task is None else task},
+        "cpu": {"frequency": dict.fromkeys(("min", "max", "governor"), optional_number(None))},
         "id": f"{step.job}.{step_label(step.id)}",
-        "run_time": optional_number(view.elapsed),
         "srun": {"host": step.spec.srun_host, "pid": step.spec.srun_pid},
-        "start_time": optional_number(step.start_time),
         "state": [view.state],
         "submit_line": bytes_to_text(step.spec.submit_line),
-        "time_limit": limit_in_minutes(step.spec.time_limit),
-        "tres": {"allocation": STEP_FIELDS["tres-alloc"].get(view)},
+        "task": {"distribution": view.distribution},
+        "time": {
+            "running": optional_number(view.elapsed),
+            "start": optional_number(step.start_time),
+            "limit": limit_in_minutes(step.spec.time_limit),
+        },
+        "tres": {"per": field_values(view, STEP_FIELDS, _STEP_TRES_PER), **field_values(view, STEP_FIELDS, _STEP_TRES)},
     }
 
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.client.views.accounting_row import AccountingRow
+from batchyard.client.views.accounting_row import AccountingRow, accounted_reason
 from batchyard.client.views.field import Field, FieldTable, plain_text, time_field, unset_field
 from batchyard.client.views.fields.job import JOB_FIELDS, container_location
 from batchyard.client.views.resources import format_devices_by_node
 from batchyard.conf.values.times import format_duration
-from batchyard.sched.model.sluid import sluid
+from batchyard.sched.model.sluid import original_sluid, sluid, sluid_number
 from batchyard.sched.model.step import step_label
 from batchyard.sched.model.tres import TresCounts
 from batchyard.sched.model.usage import UsageStats
@@ -89,7 +89,7 @@ def _usage_text(row: AccountingRow, quantity: str, statistic: str) -> str:
     sizes = row.context.display.sizes
     if quantity == "cpu":
         return format_duration(amount / 1000)
-    if quantity in ("rss", "vmem", "gpumem"):
+    if quantity in ("rss", "vmem", "gpumem") and (sizes.convert or sizes.fixed_unit):
         return sizes.size(amount // 1024, "K")
     if quantity in ("pages", "gpuutil"):
         return str(amount)
@@ -128,14 +128,35 @@ def _measured_fields() -> Iterator[Field[AccountingRow]]:
 
 def _unmeasured_fields() -> Iterator[Field[AccountingRow]]:
     """Energy and CPU frequency are neither measured nor set."""
-    for name in ("AveCPUFreq", "ConsumedEnergy", "ConsumedEnergyRaw"):
-        yield unset_field(name, name, "0", width=len(name))
+    yield unset_field("AveCPUFreq", "AveCPUFreq", "0", width=10)
+    for name in ("ConsumedEnergy", "ConsumedEnergyRaw"):  # only `sacctmgr modify job` sets any
+        yield _field(name, len(name), lambda row: row.allocated_tres.get("energy", 0))
     for name in ("ReqCPUFreq", "ReqCPUFreqGov", "ReqCPUFreqMax", "ReqCPUFreqMin"):
         yield unset_field(name, name, "Unknown", width=len(name))
 
 
 MEASURED_FIELDS = tuple(_measured_fields())
 _USAGE_FIELDS = (*MEASURED_FIELDS, *_unmeasured_fields())
+_DISK_AMOUNTS = {
+    "MaxDiskRead": ("read", "Max"),
+    "AveDiskRead": ("read", "Ave"),
+    "MaxDiskWrite": ("write", "Max"),
+    "AveDiskWrite": ("write", "Ave"),
+}
+
+
+def _with_disk_in_mib(field: Field[AccountingRow]) -> Field[AccountingRow]:
+    """sacct shows the amounts that were read and written in MiB, where sstat has bytes."""
+    if field.name not in _DISK_AMOUNTS:
+        return field
+    quantity, statistic = _DISK_AMOUNTS[field.name]
+
+    def get(row: AccountingRow) -> str:
+        if quantity not in row.usage:
+            return ""
+        return row.context.display.sizes.size(usage_amount(row, quantity, statistic) / 2**20)
+
+    return replace(field, get=get)
 
 
 def _job_only(name: str, width: int, get: Getter, show: Callable[[Any], str] = plain_text) -> Field[AccountingRow]:
@@ -175,7 +196,9 @@ def _tres_text(row: AccountingRow, counts: TresCounts) -> str:
 
 
 def _requested_memory(row: AccountingRow) -> str:
-    return row.context.display.sizes.size(int(row.job_view.requested_tres.get("mem", 0)))
+    """A job that holds no memory may use all that its nodes have. Tools divide by this, so it should not be 0."""
+    view = row.job_view
+    return row.context.display.sizes.size(int(view.requested_tres.get("mem", view.memory_of_nodes)))
 
 
 def _name(row: AccountingRow) -> str:
@@ -188,7 +211,12 @@ def _raw_id(row: AccountingRow) -> str:
 
 def _flags(row: AccountingRow) -> str:
     scheduler = row.job_view.scheduler
-    return f"Sched{scheduler}" if scheduler else ""
+    return f"Sched{scheduler},StartReceived" if scheduler else "StartReceived"
+
+
+def _pids(row: AccountingRow) -> str:
+    processes = row.step_view.step.processes if row.step_view else ()
+    return ",".join(str(process.pid) for process in processes)
 
 
 def _start(row: AccountingRow) -> str:
@@ -214,12 +242,12 @@ def _alphabetical_table(*fields: Field[AccountingRow]) -> FieldTable[AccountingR
 
 
 SACCT_FIELDS = _alphabetical_table(
-    *_USAGE_FIELDS,
+    *map(_with_disk_in_mib, _USAGE_FIELDS),
     _field("Account", 10, lambda row: row.job.spec.account),
     _from_squeue("AdminComment", 15, "admin_comment"),
-    _field("AllocCPUS", 10, lambda row: row.view.cpu_count),
+    _field("AllocCPUS", 10, lambda row: row.allocated_cpus),
     _field("AllocNodes", 10, lambda row: len(row.record.placement)),
-    _field("AllocTRES", 10, lambda row: _tres_text(row, row.view.allocated_tres)),
+    _field("AllocTRES", 10, lambda row: _tres_text(row, row.allocated_tres)),
     _field("AssocID", 7, lambda row: row.job.spec.association),
     _blank("BlockID", 16),
     _field("Cluster", 10, lambda row: row.context.cluster_name),
@@ -228,15 +256,15 @@ SACCT_FIELDS = _alphabetical_table(
     _field("Container", 19, lambda row: container_location(row.view)),
     _field("CPUTime", 10, lambda row: row.cpu_seconds, format_duration),
     _field("CPUTimeRAW", 10, lambda row: row.cpu_seconds),
-    _blank("DBIndex", -10),
+    _field("DBIndex", 21, lambda row: sluid_number(row.job.id, row.job.run, len(row.job.resizes))),
     _from_squeue("DerivedExitCode", 15, "DerivedEC"),
     replace(_field("Devices", 20, lambda row: format_devices_by_node(row.record.placement)), is_extension=True),
     _field("Elapsed", 10, lambda row: row.elapsed, format_duration),
     _field("ElapsedRaw", 10, lambda row: row.elapsed),
-    _time("Eligible", lambda row: row.start if row.step_view else row.job.eligible_time),
+    _time("Eligible", lambda row: row.start if row.step_view else row.job_view.eligible_time),
     _time("End", lambda row: row.end),
-    _from_squeue("Exclusive", 9),
-    _field("ExitCode", 8, lambda row: row.record.exit),
+    _from_squeue("Exclusive", 14),
+    _field("ExitCode", 8, lambda row: row.exit),
     _from_squeue("Extra", 14),
     _from_squeue("FailedNode", 10),
     _job_only("Flags", 19, _flags),
@@ -248,12 +276,12 @@ SACCT_FIELDS = _alphabetical_table(
     _field("Layout", 9, lambda row: row.step_view.distribution if row.step_view else None),
     _from_squeue("Licenses", 10),
     _blank("McsLabel", 12),
-    _field("NCPUS", 10, lambda row: row.view.cpu_count),
+    _field("NCPUS", 10, lambda row: row.allocated_cpus),
     _field("NNodes", 8, lambda row: row.view.node_count),
     _field("NodeList", 15, lambda row: row.view.node_list, unset="None assigned"),
     _field("NTasks", 8, lambda row: row.step_view.task_count if row.step_view else None),
-    _field("OriginalSLUID", 14, lambda row: sluid(row.job)),
-    _from_squeue("OverSubscribe", 13),
+    _field("OriginalSLUID", 14, lambda row: original_sluid(row.job)),
+    _from_squeue("OverSubscribe", 14),
     _from_squeue("Partition", 10),
     _job_only("Planned", 10, lambda row: row.waited, format_duration),
     _job_only("PlannedCPU", 10, lambda row: row.waited * row.job_view.minimum.cpus, format_duration),
@@ -262,7 +290,7 @@ SACCT_FIELDS = _alphabetical_table(
     _from_squeue("QOS", 10),
     _blank("QOSRAW", 6),
     _from_squeue("QOSREQ", 10, "QOS"),
-    _from_squeue("Reason", 22),
+    _job_only("Reason", 22, lambda row: accounted_reason(row.job)),
     _field("ReqCPUS", 8, lambda row: row.step_view.cpu_count if row.step_view else row.job_view.minimum.cpus),
     _job_only("ReqMem", 10, _requested_memory),
     _field("ReqNodes", 8, lambda row: row.step_view.node_count if row.step_view else row.job_view.minimum.nodes),
@@ -271,7 +299,7 @@ SACCT_FIELDS = _alphabetical_table(
     _job_only("Reservation", 20, lambda row: row.job.reservation),
     _blank("ReservationId", 8),
     _from_squeue("Restarts", 8, "RestartCnt"),
-    _blank("SegmentSize", 11),
+    _from_squeue("SegmentSize", 11),
     replace(_from_squeue("Select", 20), is_extension=True),
     _field("SLUID", 14, lambda row: sluid(row.job)),
     _field("Start", 19, _start),
@@ -282,7 +310,7 @@ SACCT_FIELDS = _alphabetical_table(
     _time("Submit", lambda row: row.start if row.step_view else row.job.submit_time),
     _field("SubmitLine", 20, lambda row: row.record.spec.submit_line),
     _field("Suspended", 10, lambda row: row.suspended, format_duration),
-    _field("SystemComment", 15, lambda row: row.record.failure),
+    _field("SystemComment", 15, lambda row: row.record.failure if row.step_view else row.job_view.system_comment),
     _field("SystemCPU", 10, lambda row: row.total_usage("system"), _format_cpu_time),
     _field("Timelimit", 10, lambda row: _time_limit(row, format_duration)),
     _field("TimelimitRaw", 10, lambda row: _time_limit(row, _whole_minutes)),
@@ -296,6 +324,9 @@ SACCT_FIELDS = _alphabetical_table(
 )
 SSTAT_FIELDS = _alphabetical_table(
     *_USAGE_FIELDS,
-    *(SACCT_FIELDS[name] for name in ("AllocTRES", "JobID", "NodeList", "NTasks", "SLUID")),
-    _blank("Pids", 20),
+    *(SACCT_FIELDS[name] for name in ("AllocTRES", "NTasks")),
+    _field("JobID", -12, _raw_id),
+    _field("Nodelist", 20, lambda row: row.view.node_list),
+    _field("Pids", 20, _pids),
+    _field("SLUID", 14, lambda row: original_sluid(row.job)),
 )

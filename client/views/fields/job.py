@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from batchyard.client.views.field import NULL, Field, FieldTable, duration_field, time_field, unset_field
+from batchyard.client.views.field import NULL, Field, FieldTable, TimeField, duration_field, time_field, unset_field
 from batchyard.client.views.job_selection import JOB_STATE_CODES
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.resources import format_devices_by_node
@@ -11,9 +11,9 @@ from batchyard.conf.values import hostlist
 from batchyard.conf.values.gres import format_gres, format_licenses
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.times import format_duration
-from batchyard.sched.model.job import TOP_PRIORITY
+from batchyard.sched.model.job import TOP_PRIORITY, Exit, JobState
 from batchyard.sched.model.resources import ResourceRequest
-from batchyard.sched.model.sluid import sluid
+from batchyard.sched.model.sluid import original_sluid
 from batchyard.sched.model.step import step_label, step_number
 from batchyard.sched.model.tres import TresCounts
 
@@ -21,6 +21,15 @@ from batchyard.sched.model.tres import TresCounts
 PER_TASK_FIELDS = ("JobArrayID", "ArrayTaskID", "STDERR", "STDIN", "STDOUT")
 
 _STATES_WITH_REASON = ("PENDING", "FAILED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY")
+
+
+class _EndTimeField(TimeField[JobView], frozen=True):
+    """A job that has started with no time limit has the end NONE in squeue, and not one that is unknown."""
+
+    def text(self, row: JobView) -> str:
+        if row.job.start_time and not row.end_time:
+            return "NONE"
+        return super().text(row)
 
 
 def _request_field(
@@ -71,16 +80,17 @@ def _size_text(view: JobView, mib: int | None) -> str | None:
 
 
 def _requested_memory(view: JobView) -> int:
-    """The amount in whichever of the three memory options was given."""
-    request = view.request
+    """The amount in whichever of the three memory options was given, or was filled in by default."""
+    request = view.request_with_defaults
     return request.mem_per_node or request.mem_per_cpu or request.mem_per_gpu or 0
 
 
 def _memory_per_node(view: JobView) -> str | None:
-    """scontrol shows either MinMemoryCPU or MinMemoryNode, and never both or neither."""
-    if view.request.mem_per_cpu is not None:
+    """scontrol shows exactly one of MinMemoryCPU, MinMemoryTRES and MinMemoryNode."""
+    request = view.request_with_defaults
+    if request.mem_per_cpu is not None or request.mem_per_gpu is not None:
         return None
-    return _size_text(view, view.request.mem_per_node or 0)
+    return _size_text(view, request.mem_per_node or 0)
 
 
 def _priority_order(view: JobView) -> tuple[int, int, int]:
@@ -89,11 +99,27 @@ def _priority_order(view: JobView) -> tuple[int, int, int]:
 
 
 def _nodes_or_reason(view: JobView) -> str:
-    return f"({view.job.reason})" if view.job.shown_state in _STATES_WITH_REASON else view.node_list
+    return f"({view.reason})" if view.job.shown_state in _STATES_WITH_REASON else view.node_list
 
 
 def _accrue_time(view: JobView) -> float:
-    return view.job.eligible_time if view.job.accrue_time is None else view.job.accrue_time
+    return view.eligible_time if view.job.accrue_time is None else view.job.accrue_time
+
+
+def _last_evaluation(view: JobView) -> float:
+    """The scheduler looks at a job when something changes for it. These are the changes whose times are recorded."""
+    job = view.job
+    return max(job.submit_time, job.eligible_time, job.start_time)
+
+
+def _executing_host(view: JobView) -> str:
+    """The host of the job's script, or else that of its srun or salloc."""
+    return view.batch_host if view.is_batch or not view.job.placement else view.job.spec.submit_host
+
+
+def _exit(view: JobView) -> Exit:
+    """A job that was requeued shows how its last run ended, until it starts again."""
+    return view.job.previous_exit if view.job.state is JobState.PENDING else view.job.exit
 
 
 def _pending_time(view: JobView) -> int:
@@ -105,9 +131,15 @@ def _time_left(view: JobView) -> int | None:
     return view.job.time_limit - view.elapsed if view.job.time_limit else None
 
 
+def _max_nodes(view: JobView) -> int:
+    """Without a maximum of its own, a job may have a node for each of its tasks."""
+    if view.job.placement:
+        return view.node_count
+    return max(view.node_count, view.request.max_nodes or view.minimum.tasks)
+
+
 def _node_range(view: JobView) -> str:
-    count = view.node_count
-    return str(count) if view.job.placement else f"{count}-{max(count, view.request.max_nodes)}"
+    return str(view.node_count) if view.job.placement else f"{view.node_count}-{_max_nodes(view)}"
 
 
 def _counts_or_stars(*counts: int) -> str:
@@ -123,16 +155,6 @@ def _tasks_per_level(view: JobView) -> str:
     """The tasks per node, board, socket and core."""
     request = view.request
     return f"{request.ntasks_per_node}:0:{_counts_or_stars(request.ntasks_per_socket, request.ntasks_per_core)}"
-
-
-def _oversubscribe(view: JobView) -> str:
-    if view.request.oversubscribe:
-        return "YES"
-    for name in view.partition.split(","):
-        partition = view.context.partitions_without_nodes.get(name)
-        if partition and partition.oversubscribe.startswith("FORCE"):
-            return "OK"
-    return "NO"
 
 
 def _switches(view: JobView) -> str:
@@ -159,7 +181,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("ArrayTaskID", "ARRAY_TASK_ID", lambda v: v.task_list, "K", "N/A", order=lambda v: v.task),
     Field("AssocID", "ASSOC_ID", lambda v: v.job.spec.association),
     Field("BatchFlag", "BATCH_FLAG", lambda v: int(v.is_batch)),
-    Field("BatchHost", "EXEC_HOST", lambda v: v.batch_host, "B", "n/a"),
+    Field("BatchHost", "EXEC_HOST", _executing_host, "B", "n/a"),
     unset_field("BoardsPerNode", "BOARDS_PER_NODE", "0"),
     unset_field("BurstBuffer", "BURST_BUFFER"),
     unset_field("BurstBufferState", "BURST_BUFFER_STATE"),
@@ -168,23 +190,23 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("Command", "COMMAND", lambda v: v.job.spec.command, "o"),
     Field("Comment", "COMMENT", lambda v: v.job.spec.comment, "k"),
     Field("Container", "CONTAINER", container_location),
-    Field("ContainerID", "CONTAINER_ID", _container_id),
-    unset_field("ContainerType", "CONTAINER_TYPE"),
+    Field("ContainerID", "CONTAINERID", _container_id),
+    unset_field("ContainerType", "CONTAINERTYPE"),
     Field("Contiguous", "CONTIGUOUS", lambda v: int(v.request.contiguous), "O"),
     Field("Cores", "CORES_PER_SOCKET", lambda v: v.request.cores_per_socket or None, "I", "*"),
     unset_field("CoreSpec", "CORE_SPEC", "N/A", "X"),
-    Field("cpus-per-task", "CPUS_PER_TASK", lambda v: v.request.cpus_per_task or 1),
+    Field("cpus-per-task", "CPUS_PER_TASK", lambda v: v.request.cpus_per_task or 1, aliases=("CPUsPerTask",)),
     _request_field("cpus-per-tres", _cpus_per_tres),
     unset_field("CronJob", "CRON_JOB", "No"),
     time_field("Deadline", "DEADLINE", lambda v: v.job.spec.deadline),
     unset_field("DelayBoot", "DELAY_BOOT", "0:00"),
     Field("Dependency", "DEPENDENCY", lambda v: v.dependency, "E"),
     Field("DerivedEC", "DERIVED_EC", lambda v: v.job.derived_exit),
-    time_field("EligibleTime", "ELIGIBLE_TIME", lambda v: v.job.eligible_time),
-    time_field("EndTime", "END_TIME", lambda v: v.end_time, "e"),
+    time_field("EligibleTime", "ELIGIBLE_TIME", lambda v: v.eligible_time),
+    _EndTimeField("EndTime", "END_TIME", lambda v: v.end_time or None, "e", "N/A"),
     Field("Exclusive", "EXCLUSIVE", lambda v: v.exclusive),
     Field("ExcNodes", "EXC_NODES", lambda v: hostlist.compress(v.request.exclude), "x", ""),
-    Field("exit_code", "EXIT_CODE", lambda v: v.job.exit),
+    Field("exit_code", "EXIT_CODE", _exit),
     Field("Feature", "FEATURES", lambda v: v.request.constraint, "f"),
     Field("GroupID", "GROUP", lambda v: v.job.owner.gid, "G"),
     Field("GroupName", "GROUP", lambda v: v.group, "g"),
@@ -193,11 +215,11 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("HetJobOffset", "HET_JOB_OFFSET", lambda v: v.job.het_offset, unset="N/A"),
     Field("JobArrayID", "JOBID", lambda v: v.label, "i", show=str, order=lambda v: v.id_order),
     Field("JobID", "JOBID", lambda v: v.job.id, "A"),
-    unset_field("LastSchedEval", "LAST_SCHED_EVAL", "N/A"),
+    time_field("LastSchedEval", "LAST_SCHED_EVAL", _last_evaluation),
     Field("Licenses", "LICENSES", lambda v: v.licenses, "W"),
     Field("LicensesAlloc", "LICENSES_ALLOC", lambda v: format_licenses(v.job.licenses)),
     Field("MaxCPUs", "MAX_CPUS", lambda v: v.cpu_count),
-    Field("MaxNodes", "MAX_NODES", lambda v: v.request.max_nodes or v.node_count),
+    Field("MaxNodes", "MAX_NODES", _max_nodes),
     unset_field("MCSLabel", "MCSLABEL"),
     _request_field("mem-per-tres", _mem_per_tres),
     Field("MinCpus", "MIN_CPUS", lambda v: v.min_cpus_per_node, "c"),
@@ -223,7 +245,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("NumTasks", "TASKS", lambda v: v.task_count),
     unset_field("Origin", "ORIGIN", "NA"),
     unset_field("OriginRaw", "ORIGIN_RAW", "NA"),
-    Field("OverSubscribe", "OVER_SUBSCRIBE", _oversubscribe, "h"),
+    Field("OverSubscribe", "OVER_SUBSCRIBE", lambda v: v.oversubscribe, "h"),
     Field("Partition", "PARTITION", lambda v: v.partition, "P"),
     Field("PendingTime", "PENDING_TIME", _pending_time),
     time_field("PreemptTime", "PREEMPT_TIME", lambda v: v.job.preempt_time),
@@ -239,33 +261,33 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("PriorityLong", "PRIORITY", lambda v: v.job.priority, "Q", order=_priority_order),
     unset_field("Profile", "PROFILE", "NotSet"),
     Field("QOS", "QOS", lambda v: v.job.spec.qos, "q"),
-    Field("Reason", "REASON", lambda v: v.job.reason, "r"),
+    Field("Reason", "REASON", lambda v: v.reason, "r"),
     Field("ReasonList", "NODELIST(REASON)", _nodes_or_reason, "R", ""),
     unset_field("Reboot", "REBOOT", "0"),
     Field("ReqNodes", "REQ_NODES", lambda v: hostlist.compress(v.request.nodelist), "n", ""),
     Field("ReqSwitch", "REQ_SWITCH", lambda v: v.request.switches),
     Field("Requeue", "REQUEUE", lambda v: int(bool(v.job.spec.requeue))),
     Field("Reservation", "RESERVATION", lambda v: v.job.spec.reservation or v.job.reservation, "v"),
-    unset_field("ResizeTime", "RESIZE_TIME", "N/A"),
+    time_field("ResizeTime", "RESIZE_TIME", lambda v: v.job.resizes[-1].time if v.job.resizes else 0),
     Field("RestartCnt", "RESTART_COUNT", lambda v: v.job.run),
     Field("SchedNodes", "SCHEDNODES", lambda v: v.expected_nodes, "Y"),
     Field("SCT", "S:C:T", _socket_core_thread, "z"),
-    unset_field("SegmentSize", "SEGMENT_SIZE", "0"),
+    Field("SegmentSize", "SEGMENT_SIZE", lambda v: v.request.segment_size or None, unset="N/A"),
     unset_field("SiblingsActive", "ACTIVE_SIBLINGS", "NA"),
     unset_field("SiblingsActiveRaw", "ACTIVE_SIBLINGS_RAW", "NA"),
     unset_field("SiblingsViable", "VIABLE_SIBLINGS", "NA"),
     unset_field("SiblingsViableRaw", "VIABLE_SIBLINGS_RAW", "NA"),
-    Field("Sluid", "SLUID", lambda v: sluid(v.job), "s"),
+    Field("Sluid", "SLUID", lambda v: original_sluid(v.job), "s"),
     Field("Sockets", "SOCKETS_PER_NODE", lambda v: v.request.sockets_per_node or None, "H", "*"),
     unset_field("SPerBoard", "SOCKETS_PER_BOARD", "0"),
     time_field("StartTime", "START_TIME", lambda v: v.start_time, "S"),
-    Field("State", "STATE", lambda v: v.job.shown_state, "T"),
-    Field("StateCompact", "ST", lambda v: JOB_STATE_CODES[v.job.shown_state], "t"),
-    Field("STDERR", "STDERR", lambda v: v.path(v.job.spec.stderr), unset="N/A"),
-    Field("STDIN", "STDIN", lambda v: v.path(v.job.spec.stdin), unset="N/A"),
-    Field("STDOUT", "STDOUT", lambda v: v.path(v.job.spec.stdout), unset="N/A"),
+    Field("State", "STATE", lambda v: v.state, "T"),
+    Field("StateCompact", "ST", lambda v: JOB_STATE_CODES[v.state], "t"),
+    Field("STDERR", "STDERR", lambda v: v.path(v.job.spec.stderr)),
+    Field("STDIN", "STDIN", lambda v: v.path(v.job.spec.stdin)),
+    Field("STDOUT", "STDOUT", lambda v: v.path(v.job.spec.stdout)),
     time_field("SubmitTime", "SUBMIT_TIME", lambda v: v.job.submit_time, "V"),
-    Field("system_comment", "SYSTEM_COMMENT", lambda v: v.job.failure),
+    Field("system_comment", "SYSTEM_COMMENT", lambda v: v.system_comment),
     Field("Threads", "THREADS_PER_CORE", lambda v: v.request.threads_per_core or None, "J", "*"),
     duration_field("TimeLeft", "TIME_LEFT", _time_left, "L"),
     duration_field("TimeLimit", "TIME_LIMIT", lambda v: v.job.time_limit or None, "l"),
@@ -297,31 +319,43 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("AllocTRES", "", lambda v: _tres_text(v, v.allocated_tres)),
     Field("Array", "", lambda v: v.job.array_id or None),
     Field("ArrayTaskThrottle", "", lambda v: v.job.spec.array_throttle or None),
+    Field("ConsolidateSegments", "", lambda v: "Yes" if v.request.consolidate_segments else ""),
+    time_field("EndTimeIfKnown", "", lambda v: v.end_time, unset="Unknown"),
+    Field("ExpeditedRequeue", "", lambda v: "Yes" if v.job.spec.expedite else ""),
     Field("Extra", "", lambda v: v.job.spec.extra),
     Field("FailedNode", "", lambda v: v.job.failed_node),
+    Field("FirstNode", "", lambda v: v.batch_host),
     Field("Group", "", lambda v: f"{v.group}({v.job.owner.gid})"),
     Field("MailType", "", lambda v: ",".join(v.job.spec.mail_types).upper()),
     Field("MailUser", "", _mail_user),
-    Field("MinMemoryCPU", "", lambda v: _size_text(v, v.request.mem_per_cpu)),
+    Field("MinMemoryCPU", "", lambda v: _size_text(v, v.request_with_defaults.mem_per_cpu)),
+    Field("MinMemoryTRES", "", lambda v: _size_text(v, v.request_with_defaults.mem_per_gpu)),
     Field("MinMemoryNode", "", _memory_per_node),
     Field("NodeRange", "", _node_range),
     Field("NtasksPerN:B:S:C", "", _tasks_per_level),
     Field("NtasksPerTRES", "", lambda v: v.request.ntasks_per_gpu or None),
     Field("Owner", "", lambda v: f"{v.user}({v.job.owner.uid})"),
-    Field("ReasonWord", "", lambda v: v.job.reason.replace(" ", "_")),
+    time_field("PreemptEligibleTime", "", lambda v: v.preempt_eligible_time, unset="None"),
+    Field("ReasonWord", "", lambda v: v.reason.replace(" ", "_")),
     Field(
         "ReqB:S:C:T", "", lambda v: f"0:0:{_counts_or_stars(v.request.cores_per_socket, v.request.threads_per_core)}"
     ),
     Field("ReqTRES", "", lambda v: _tres_text(v, v.requested_tres)),
     Field("SecsPreSuspend", "", lambda v: v.seconds_before_suspend),
+    Field("SpreadSegments", "", lambda v: "Yes" if v.request.spread_segments else ""),
     Field("SubmitLine", "", lambda v: v.job.spec.submit_line),
     time_field("SuspendTime", "", lambda v: v.job.suspend_time, unset="None"),
 )
 
 
 def _step_order(view: StepView) -> tuple[tuple[int, int], bool, int]:
-    """Sorts by job and then by step, with the batch step last."""
-    return view.parent.id_order, view.is_batch, step_number(view.step.id)
+    """Sorts by job and then by step, with the batch step and the other special steps last."""
+    return view.parent.id_order, not view.step.is_numbered, abs(step_number(view.step.id))
+
+
+def _step_file(view: StepView, pattern: bytes) -> bytes:
+    """Unlike sacct, squeue shows a step's file as it was given."""
+    return view.expanded_path(pattern) if view.context.display.expand_patterns else pattern
 
 
 def _step_id(view: StepView) -> str:
@@ -334,8 +368,8 @@ STEP_FIELDS: FieldTable[StepView] = FieldTable(
     Field("ArrayTaskID", "ARRAY_TASK_ID", lambda v: v.parent.task, unset="N/A"),
     Field("Cluster", "CLUSTER", lambda v: v.context.cluster_name),
     Field("Container", "CONTAINER", container_location),
-    Field("ContainerID", "CONTAINER_ID", _container_id),
-    unset_field("ContainerType", "CONTAINER_TYPE"),
+    Field("ContainerID", "CONTAINERID", _container_id),
+    unset_field("ContainerType", "CONTAINERTYPE"),
     unset_field("CPUFreq", "CPU_FREQ", "Unknown"),
     _request_field("cpus-per-tres", _cpus_per_tres, NULL),
     Field("JobID", "JOB_ID", lambda v: v.step.job),
@@ -347,9 +381,9 @@ STEP_FIELDS: FieldTable[StepView] = FieldTable(
     Field("Partition", "PARTITION", lambda v: v.parent.partition, "P"),
     unset_field("ResvPort", "RESERVED_PORTS"),
     time_field("StartTime", "START_TIME", lambda v: v.step.start_time, "S"),
-    Field("STDERR", "STDERR", lambda v: v.path(v.step.spec.stderr), unset="N/A"),
-    Field("STDIN", "STDIN", lambda v: v.path(v.step.spec.stdin), unset="N/A"),
-    Field("STDOUT", "STDOUT", lambda v: v.path(v.step.spec.stdout), unset="N/A"),
+    Field("STDERR", "STDERR", lambda v: _step_file(v, v.step.spec.stderr), unset=""),
+    Field("STDIN", "STDIN", lambda v: _step_file(v, v.step.spec.stdin), unset=""),
+    Field("STDOUT", "STDOUT", lambda v: _step_file(v, v.step.spec.stdout), unset=""),
     Field("StepID", "STEPID", _step_id, "i", order=_step_order),
     Field("StepName", "NAME", lambda v: v.name, "j", aliases=("Name",)),
     Field("StepState", "STATE", lambda v: v.state),
@@ -367,7 +401,11 @@ STEP_FIELDS: FieldTable[StepView] = FieldTable(
     # Slurm lacks this.
     Field("Devices", "DEVICES", lambda v: format_devices_by_node(v.step.placement), is_extension=True),
     # Only `scontrol show step` has these.
-    Field("Dist", "", lambda v: None if v.is_batch else v.distribution),
+    Field("Dist", "", lambda v: v.distribution if v.has_distribution else None),
+    Field("ExpandedStdErr", "", lambda v: v.expanded_path(v.step.spec.stderr)),
+    Field("ExpandedStdIn", "", lambda v: v.expanded_path(v.step.spec.stdin)),
+    Field("ExpandedStdOut", "", lambda v: v.expanded_path(v.step.spec.stdout)),
     Field("NodeCount", "", lambda v: v.node_count),
+    Field("SLUID", "", lambda v: original_sluid(v.parent.job)),
     Field("SrunHost:Pid", "", lambda v: f"{v.step.spec.srun_host or NULL}:{v.step.spec.srun_pid}"),
 )

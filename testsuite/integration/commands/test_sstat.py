@@ -22,7 +22,7 @@ def test_memory_is_measured_on_demand(job):
     output = atf.run_command_output(f"sstat -nP --noconvert -o JobID,MaxRSSNode,MaxRSS -j {job}", fatal=True)
     step, node, size = output.strip().split("|")
     assert (step, node) == (f"{job}.0", "node1")
-    assert int(size.removesuffix("K")) >= 64 << 10
+    assert int(size) >= 64 << 20
 
 
 def test_all_steps(job):
@@ -32,6 +32,6 @@ def test_all_steps(job):
 def test_jobs_without_steps():
     held = atf.submit_job_sbatch("-H --wrap true", fatal=True)
     assert atf.run_command_error(f"sstat -j {held},9999").splitlines() == [
-        f"sstat: error: No steps running for job {held}",
-        "sstat: error: couldn't get steps for job 9999",
+        f"sstat: error: No steps running for JobId={held}",
+        "sstat: error: couldn't get steps for JobId=9999",
     ]

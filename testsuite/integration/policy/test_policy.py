@@ -30,7 +30,9 @@ def test_a_short_job_jumps_ahead_and_the_expected_start_is_shown():
     first = atf.start_job("-t60 --gpus=1")
     wide, long = atf.queue_job("-t60 --gpus=2", "Resources"), atf.queue_job("-t90 --gpus=1", "Priority")
     short = atf.start_job("-t30 --gpus=1")
-    assert atf.run_command_output("sacct -nXP -F SchedBackfill -o JobID,Flags") == f"{short}|SchedBackfill\n"
+    assert (
+        atf.run_command_output("sacct -nXP -F SchedBackfill -o JobID,Flags") == f"{short}|SchedBackfill,StartReceived\n"
+    )
     assert [atf.get_job_parameter(job, "Scheduler") for job in (first, short)] == ["Main", "Backfill"]
     shown = atf.run_command_output("squeue -h --start -o '%i %S %Y'", env_vars="SLURM_TIME_FORMAT=%s").splitlines()
     began = int(atf.run_command_output(f"squeue -h -j {first} -o %S", env_vars="SLURM_TIME_FORMAT=%s"))

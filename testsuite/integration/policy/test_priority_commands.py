@@ -47,6 +47,6 @@ def test_a_limit_on_gpus_and_what_the_commands_show():
     assert before["gres/gpu"] > 0 and usage() == pytest.approx(before, abs=0.01)
 
 
-@pytest.mark.parametrize("command", ["sprio -o %z", "sprio -S z", "sprio 2", "sshare -o nonsense", "sshare --yaml"])
+@pytest.mark.parametrize("command", ["sprio -o %z", "sprio -S z", "sprio 2", "sshare -o nonsense", "sshare --yaml=v1"])
 def test_bad_input_gets_one_line(command):
     assert atf.run_command_error(command, fatal=True, xfail=True).count("\n") == 1

@@ -180,7 +180,7 @@ def test_sacct_rows(busy_cluster):
         "1.0|1.0|RUNNING|0:0|3M|2M|0|00:02.000|",
         "2_0|3|RUNNING|0:0||||00:00:00|UNLIMITED",
         "2_[1-4%1]|2|PENDING|0:0||||00:00:00|Partition_Limit",
-        "4|4|CANCELLED by 1000|0:15||||00:00:00|UNLIMITED",
+        "4|4|CANCELLED by 1000|0:0||||00:00:00|UNLIMITED",
     ]
 
 
@@ -222,7 +222,6 @@ def test_sstat_shows_the_first_step_unless_told_otherwise(busy_cluster):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("squeue --yaml", "--yaml is not supported"),
         ("squeue -M other", "No cluster 'other'"),
         ("squeue -t nonsense", "Invalid job state"),
         ("squeue -j 5+1_2", "Invalid job id"),
