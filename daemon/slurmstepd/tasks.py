@@ -94,6 +94,8 @@ class TaskGroup:
                 fds = fds._replace(stdout=self._hook_output.fd, stderr=self._hook_output.fd)
             if fds.pmi is not None:
                 task.environment["PMI_FD"] = str(fds.pmi)
+            if not (self._local.is_batch or self._local.is_hook):
+                task.environment["SLURM_OOM_KILL_STEP"] = "1" if self._oom_kills_step() else "0"
             spec = self._local.exec_spec(task, fds)
             if self._local.program.bcast_path:
                 spec = self._from_broadcast(spec)
