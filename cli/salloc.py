@@ -6,11 +6,12 @@ import pwd
 import signal
 import subprocess
 import termios
+import time
 from collections.abc import Iterator
 
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console
-from batchyard.cli.submission import AttachedJob, command_context, connect_for_submission
+from batchyard.cli.submission import AttachedJob, command_context, connect_for_submission, set_verbosity
 from batchyard.client.errors import Failure
 from batchyard.client.options import OptionValues
 from batchyard.client.rpc_client import RpcClient
@@ -20,6 +21,7 @@ from batchyard.client.submit.job_environment import het_option_variables, submis
 from batchyard.client.submit.job_options import SALLOC, options_of, record_fields
 from batchyard.client.submit.job_spec import build_job_spec, check_operands
 from batchyard.client.submit.parsers import RecordFields
+from batchyard.client.submit.program_paths import find_command
 from batchyard.client.transport.channel import host_id
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.location import installed_command
@@ -40,6 +42,7 @@ COMMAND = Command(
     epilogue="Without a command, it starts your shell. Use srun there to run on the allocated nodes.",
 )
 
+_BELL_DELAY = 10  # seconds of waiting, after which the user may be looking elsewhere
 # An interactive session ordinarily ends by one of these, so salloc does not count them as failures.
 _SESSION_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGQUIT)
 # These must not end salloc. The terminal sends Ctrl-C and Ctrl-\ to the command itself; SIGCHLD has to wake the loop.
@@ -53,7 +56,11 @@ def main(argv: list[str], console: Console) -> int:
     COMMAND.exit_if_help_requested(given)
     from_environment = COMMAND.from_environment(context.environ, context)
     values = from_environment | given
-    console.verbosity = -1 if values.get("quiet") else values.get("verbose", 0)
+    set_verbosity(values, given, console)
+    if console.verbosity > 0:
+        from batchyard.cli.defined_options import show_defined_options
+
+        show_defined_options(COMMAND, split_options, context, console)
     check_operands(operands, context)
     if "x11" in values:
         _check_x11(values, context)
@@ -63,15 +70,21 @@ def main(argv: list[str], console: Console) -> int:
     fields_by_component = [_fields(from_environment, line.values, console) for line in command_lines]
     specs = [build_job_spec(kind, each, context, default_name, command=operands) for each in fields_by_component]
     fields = fields_by_component[0]
+    work_dir = os.fsdecode(specs[0].work_dir)
+    _check_directory(work_dir)
 
     client = connect_for_submission(fields, console)
     loop = EventLoop()
     job = AttachedJob(client, loop, console, specs)
+    submit_time = time.monotonic()
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        loop.on_signal(number, job.give_up)
     update = job.wait_until_running(fields.get("immediate"))
     console.info(f"Granted job allocation {job.id}")
     for component in update.components:
         console.info(f"Nodes {hostlist.compress(component.nodes)} are ready for job")
-    if values.get("bell") and not values.get("no-bell") and os.isatty(1):
+    has_waited_long = time.monotonic() - submit_time > _BELL_DELAY
+    if (values.get("bell") or has_waited_long) and not values.get("no-bell") and os.isatty(1):
         os.write(1, b"\a")
     if kind is JobKind.DETACHED:
         return 0
@@ -83,14 +96,23 @@ def main(argv: list[str], console: Console) -> int:
             environ["SLURM_JOB_X11"] = values["x11"]
         command = _command(operands, update, environ)
         with _terminal_restored():
-            child = _start_command(command, environ, specs[0].work_dir)
+            child = _start_command(command, environ, work_dir, context)
             exit = _wait_for_command(child, job, loop, values, console)
     finally:
-        console.info(f"Relinquishing job allocation {job.id}")
+        if not job.has_ended:
+            console.info(f"Relinquishing job allocation {job.id}")
         job.release(exit)
     if exit.signal:
         return 0 if exit.signal in _SESSION_ENDING_SIGNALS else 1
     return exit.code
+
+
+def _check_directory(work_dir: str) -> None:
+    """The command runs on this host, so a wrong --chdir can be refused before any wait."""
+    try:
+        os.stat(os.path.join(work_dir, "."))
+    except OSError as error:
+        raise Failure(f"chdir({work_dir}): {error.strerror}") from None
 
 
 def _check_x11(values: OptionValues, context: SubmitContext) -> None:
@@ -164,11 +186,14 @@ def _user_shell() -> str:
         return "/bin/sh"
 
 
-def _start_command(command: list[str], environ: Variables, directory: bytes) -> "subprocess.Popen[bytes]":
+def _start_command(
+    command: list[str], environ: Variables, work_dir: str, context: SubmitContext
+) -> "subprocess.Popen[bytes]":
+    executable = find_command(command[0], work_dir, context)
     try:
-        return subprocess.Popen(command, env=environ, cwd=directory, close_fds=False)
+        return subprocess.Popen(command, executable=executable, env=environ, cwd=work_dir, close_fds=False)
     except OSError as error:
-        where = f"{os.fsdecode(directory)}: " if error.filename == directory else ""
+        where = f"{work_dir}: " if error.filename == work_dir else ""
         raise Failure(f'Unable to exec command "{command[0]}": {where}{error.strerror}') from None
 
 

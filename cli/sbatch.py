@@ -26,6 +26,15 @@ COMMAND = Command(
 def main(argv: list[str], console: Console) -> int:
     context = submission.command_context(argv, console)
     job = read_batch_job(argv, context, console)
+    if "uid" not in job.values and "gid" not in job.values:
+        return _submit(job, context, console)
+    from batchyard.cli.other_user import acting_as
+
+    with acting_as(job.values.get("uid"), job.values.get("gid")):
+        return _submit(job, context, console)
+
+
+def _submit(job: BatchJob, context: SubmitContext, console: Console) -> int:
     client = submission.connect_for_submission(job.fields, console)
     if "test-only" in job.values:
         submission.show_expected_start(client, calls.WillRun(job.spec, later_components=job.later_specs), console)
@@ -36,10 +45,8 @@ def main(argv: list[str], console: Console) -> int:
         job = SnapshotTaker(context).freeze(job)
     payload = build_payload(job, context, extra_variables={})
     job_id = submission.submit_job(client, [job.spec, *job.later_specs], console, payload)
-    if "parsable" in job.values:
-        write_lines([str(job_id)])
-    elif not job.values.get("quiet"):
-        write_lines([f"Submitted batch job {job_id}"])
+    if not job.values.get("quiet"):
+        write_lines([str(job_id) if "parsable" in job.values else f"Submitted batch job {job_id}"])
     return _wait_for_job(client, job_id) if job.values.get("wait") else 0
 
 
@@ -47,9 +54,14 @@ def read_batch_job(argv: list[str], context: SubmitContext, console: Console) ->
     command_lines = split_options(COMMAND, COMMAND.scan(argv, context), context)
     given, operands = command_lines[-1]
     COMMAND.exit_if_help_requested(given)
-    if "quiet" in given:
-        console.verbosity = -1
-    return build_batch_job(command_lines, context, read_text=None if operands else _read_standard_input)
+    submission.set_verbosity(given, given, console)  # for the warnings about the script, which may itself say more
+    job = build_batch_job(command_lines, context, read_text=None if operands else _read_standard_input)
+    submission.set_verbosity(job.values, given, console)
+    if console.verbosity > 0:
+        from batchyard.cli.defined_options import show_defined_options
+
+        show_defined_options(COMMAND, split_options, context, console, job.script if "wrap" not in given else b"")
+    return job
 
 
 def _read_standard_input() -> bytes:

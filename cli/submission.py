@@ -7,6 +7,7 @@ from collections.abc import Callable
 from batchyard.cli.common import caller
 from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
+from batchyard.client.options import OptionValues
 from batchyard.client.process_context import process_context
 from batchyard.client.rpc_client import RpcClient, Subscription, new_token
 from batchyard.client.submit.context import SubmitContext
@@ -18,8 +19,10 @@ from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import format_time
 from batchyard.sched.model import calls
 from batchyard.sched.model.environment import Variables, unpack
-from batchyard.sched.model.job import Exit, JobSpec, JobState
+from batchyard.sched.model.job import Exit, Job, JobSpec, JobState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import (
+    ALREADY_DONE,
     BUSY,
     AnyAnswer,
     Done,
@@ -40,6 +43,19 @@ _REFUSAL_PREFIXES = {
 }
 
 
+# Why a job waits, in the words that scripts expect, by how the job's reason begins. Other jobs only wait their turn.
+_NODES_NOT_AVAILABLE = "Required node not available (down, drained or reserved)"
+_WAIT_MESSAGES = {
+    "JobHeld": "Job is in held state, pending scheduler release",
+    PendingReason.PARTITION_DOWN: "Partition in DOWN state",
+    "Partition": "Requested partition configuration not available now",
+    "ReqNodeNotAvail": _NODES_NOT_AVAILABLE,
+    PendingReason.NODES_DOWN: _NODES_NOT_AVAILABLE,
+    PendingReason.RESERVATION: "Requested reservation not usable now",
+}
+_NOT_ELIGIBLE_REASONS = ("JobHeld", PendingReason.DEPENDENCY, PendingReason.BEGIN_TIME)
+
+
 def command_context(argv: list[str], console: Console) -> SubmitContext:
     context = process_context([console.program, *argv], console.warn, caller.pid())
     return context._replace(environ=_without_coerced_locale(dict(context.environ), context.pid))
@@ -58,6 +74,13 @@ def _without_coerced_locale(environ: Variables, pid: int) -> Variables:
     if "LC_CTYPE" in original:
         environ["LC_CTYPE"] = original["LC_CTYPE"]
     return environ
+
+
+def set_verbosity(values: OptionValues, given: OptionValues, console: Console) -> None:
+    """`given` are those of the options that are on the command line."""
+    if "quiet" in given and "verbose" in given:
+        raise Failure("don't specify both --verbose (-v) and --quiet (-Q)")
+    console.verbosity = -1 if values.get("quiet") else values.get("verbose", 0)
 
 
 def connect_for_submission(fields: RecordFields, console: Console) -> RpcClient:
@@ -88,7 +111,7 @@ def show_expected_start(client: RpcClient, call: calls.WillRun, console: Console
         start = client.call(call, ExpectedStart)
     except Refused as refused:
         raise Failure(f"allocation failure: {refused.message}", refused.detail) from None
-    console.say(
+    console.info(
         f"Job {start.job} to start at {format_time(start.start_time)} using {start.cpus} processors"
         f" on nodes {hostlist.compress(start.nodes)} in partition {start.partition}"
     )
@@ -105,6 +128,10 @@ def immediate_exit_status() -> int:
     return int(chosen) if chosen.isdecimal() and int(chosen) else 1
 
 
+def _wait_message(job: Job) -> str | None:
+    return next((message for start, message in _WAIT_MESSAGES.items() if job.reason.startswith(start)), None)
+
+
 class AttachedJob:
     """A job that this process submits, waits for and releases. The controller cancels it if this process dies."""
 
@@ -117,14 +144,14 @@ class AttachedJob:
         self._update: JobUpdate | None = None  # the controller's latest
         self._failure: Failure | None = None  # why the wait has ended without an allocation
         self._was_pending = False
-        self._has_ended = False  # so the controller needs no word from us
+        self.has_ended = False  # so the controller needs no word from us
         self._subscription = Subscription(client, loop, calls.AttachToJob(self.id), self._on_answer)
 
     def wait_until_running(self, immediate: int | None) -> JobUpdate:
         """Return once the job's nodes are ready. `immediate` is the value of that option."""
         self._loop.run(until=lambda: self._update or self._failure)
         for number in TERMINATING_SIGNALS:
-            self._loop.on_signal(number, self._on_terminating_signal)
+            self._loop.on_signal(number, self.give_up)
         # In Slurm a heterogeneous job always waits for backfill, so scripts expect the lines about that.
         if self._update and self._update.job.het_id:
             self._was_pending = True
@@ -139,9 +166,13 @@ class AttachedJob:
         assert self._update
         return self._update
 
+    def give_up(self) -> None:
+        """Stop waiting for the allocation, as on a signal."""
+        self._failure = Failure(f"Job allocation {self.id} has been revoked.", level="")
+
     def release(self, exit: Exit) -> None:
         self._loop.turn(wait=False)  # word of the job's end may have come already
-        if not self._has_ended:
+        if not self.has_ended:
             try:
                 self._client.call(calls.CompleteAllocation(self.id, exit), Done)
             except Refused as refused:
@@ -151,9 +182,11 @@ class AttachedJob:
     def _begin_waiting(self, immediate: int | None) -> None:
         if immediate:
             timeout = immediate_timeout(immediate)
-            self._loop.after(timeout, self._on_immediate_timeout)
+            self._loop.after(timeout, lambda: self._on_immediate_timeout(has_waited=timeout > 0))
             if not timeout:
                 return
+        if self._update and (message := _wait_message(self._update.job)):
+            self._console.info(message)
         if self._console.program == "salloc":
             self._console.info(f"Pending job allocation {self.id}")
         self._console.info(f"job {self.id} queued and waiting for resources")
@@ -161,18 +194,31 @@ class AttachedJob:
     def _is_ready(self) -> bool:
         return self._update is not None and self._update.job.active and not self._update.job.awaiting_prolog
 
-    def _on_terminating_signal(self) -> None:
-        self._failure = Failure(f"Job allocation {self.id} has been revoked", level="")
-
-    def _on_immediate_timeout(self) -> None:
-        if self._update and self._update.job.state is JobState.PENDING:
+    def _on_immediate_timeout(self, has_waited: bool) -> None:
+        if not self._update or self._update.job.state is not JobState.PENDING:
+            return
+        job = self._update.job
+        cause = "Job dependency problem" if job.reason.startswith(_NOT_ELIGIBLE_REASONS) else _wait_message(job)
+        if cause and not has_waited:
+            self._failure = self._refusal(cause)
+        else:
             self._failure = Failure(f"Unable to allocate resources: {BUSY}", status=immediate_exit_status())
+
+    def _refusal(self, message: str, *details: str) -> Failure:
+        return Failure(f"{_REFUSAL_PREFIXES[self._console.program]}: {message}", *details)
+
+    def _revocation(self, job: Job) -> Failure:
+        """The failure of a command whose job has ended while it waited."""
+        revoked = f"Job allocation {self.id} has been revoked"
+        if job.state is JobState.CANCELLED and not job.placement:
+            return self._refusal(ALREADY_DONE, f"Job has been cancelled. {revoked}.")
+        return Failure(revoked, job.failure)
 
     def _on_answer(self, answer: AnyAnswer) -> None:
         if isinstance(answer, UserMessage):
             self._console.say(answer.text)
         elif isinstance(answer, Refusal):
-            self._has_ended = True
+            self.has_ended = True
             self._failure = Failure(f"Job allocation {self.id} is gone: {answer.message}")
         elif isinstance(answer, JobUpdate):
             self._on_update(answer)
@@ -181,8 +227,8 @@ class AttachedJob:
         self._update = update
         if update.job.state is JobState.PENDING:
             self._was_pending = True
-        elif not update.job.active and not self._has_ended:
-            self._has_ended = True
-            self._failure = Failure(f"Job allocation {self.id} has been revoked", update.job.failure)
+        elif not update.job.active and not self.has_ended:
+            self.has_ended = True
+            self._failure = self._revocation(update.job)
             if self.on_revoke:
                 self.on_revoke(update)

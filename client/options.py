@@ -22,6 +22,24 @@ class UsageError(Failure):
         super().__init__(text, level="")
 
 
+class ValueHelpRequested(Failure):
+    """An option was given the value `help`. A command answers that, and for any other caller it is an error."""
+
+    def __init__(self, option: "Option") -> None:
+        super().__init__(f"--{option.name} takes {option.help}")
+        self.option = option
+
+
+class ValueComplaint(NamedTuple):
+    """How an option refuses a value."""
+
+    template: str  # of the message, with {name}, {text} and {cause}
+    status: int = 1
+
+
+INVALID_VALUE = ValueComplaint("Invalid --{name} specification: {cause}")
+
+
 @dataclass(frozen=True)
 class Option:
     """One row of a table of options."""
@@ -39,6 +57,9 @@ class Option:
     refused: str = ""  # why it is refused
     is_extension: bool = False  # Slurm lacks it, so it must be spelt in full and makes no prefix of Slurm's ambiguous
     takes_context: bool = False  # its parser reads files or variables, so it is also given the scan's context
+    section: str = ""  # the heading that it stands under in the help
+    has_value_help: bool = False  # the value `help` asks which values it takes
+    complaint: ValueComplaint = INVALID_VALUE
 
     @property
     def is_flag(self) -> bool:
@@ -54,10 +75,13 @@ class Option:
             return 1
         if text is None:
             text = self.implicit_value or ""
+        if self.has_value_help and text == "help":
+            raise ValueHelpRequested(self)
         try:
             return self.parse(text, context) if self.takes_context else self.parse(text)
         except ValueError as error:
-            raise Failure(f"Invalid --{self.name} specification: {error}") from None
+            message = self.complaint.template.format(name=self.name, text=text, cause=error)
+            raise Failure(message, status=self.complaint.status) from None
 
 
 class CommandLine(NamedTuple):
@@ -120,7 +144,7 @@ class OptionTable:
                     try:
                         values[option.name] = option.read(text or None, context)
                     except Failure as failure:
-                        raise Failure(f"{variable}: {failure.lines[0]}") from None
+                        raise Failure(f"{variable}: {failure.lines[0]}", status=failure.status) from None
                 break
         return values
 

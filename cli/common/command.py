@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 
 from batchyard.cli.common.console import Console, write_lines
-from batchyard.client.options import CommandLine, Option, OptionTable, OptionValues
+from batchyard.client.options import CommandLine, Option, OptionTable, OptionValues, ValueHelpRequested
 from batchyard.conf.version import SLURM_VERSION
 
 _HELP_OPTIONS = ("help", "usage", "version")
@@ -43,6 +44,16 @@ class Command(OptionTable):
         self.check_support(values, console.warn)
         return CommandLine(values, operands)
 
+    def scan(self, argv: Iterable[str], context: object = None) -> CommandLine:
+        """This also answers an option whose value is `help`, and then ends the command."""
+        try:
+            return super().scan(argv, context)
+        except ValueHelpRequested as request:
+            from batchyard.cli.common.value_help import describe_values
+
+            write_lines(describe_values(request.option))
+            raise SystemExit(0) from None
+
     def exit_if_help_requested(self, values: OptionValues) -> None:
         """Answer --version, --help or --usage, and end the command."""
         if "version" in values:
@@ -58,9 +69,13 @@ class Command(OptionTable):
 
 def format_help(command: Command) -> Iterator[str]:
     yield command.synopsis
-    yield ""
-    for option in command.options:
-        if option.name not in _HELP_OPTIONS and not (option.refused or option.no_effect):
+    working = (option for option in command.options if not (option.refused or option.no_effect))
+    described = (option for option in working if option.name not in _HELP_OPTIONS)
+    for section, options in groupby(described, key=lambda option: option.section):
+        yield ""
+        if section:
+            yield f"{section}:"
+        for option in options:
             yield from _describe_option(option)
     yield from _list_options("Accepted, with no effect:", [option for option in command.options if option.no_effect])
     yield from _list_options("Not supported:", [option for option in command.options if option.refused])

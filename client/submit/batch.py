@@ -15,6 +15,7 @@ from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.exports import BatchProgram, export_rule
 from batchyard.client.submit.job_environment import (
     het_option_variables,
+    job_umask,
     pack_environment,
     read_export_file,
     select_exported,
@@ -23,6 +24,7 @@ from batchyard.client.submit.job_environment import (
 from batchyard.client.submit.job_options import SBATCH, options_of, record_fields
 from batchyard.client.submit.job_spec import STREAMS, build_job_spec, check_operands
 from batchyard.client.submit.parsers import RecordFields
+from batchyard.client.submit.program_paths import find_script
 from batchyard.client.submit.script import normalize_script, read_directives, read_script
 from batchyard.client.transport.codec import encode
 from batchyard.sched.model.environment import Variables, without_job_variables
@@ -81,8 +83,9 @@ def build_batch_job(
         if read_text:
             script = normalize_script(read_text(), "the script", context.warn)
         else:
-            script = normalize_script(read_script(context.resolve(name), name), name, context.warn)
-            command = [context.absolute_path(name), *operands[1:]]
+            path = find_script(name, os.fsdecode(given.get("chdir", b"")), context)
+            script = normalize_script(read_script(context.resolve(path), name), name, context.warn)
+            command = [context.absolute_path(path), *operands[1:]]
         ignore_foreign = bool((from_environment | given).get("ignore-pbs"))
         from_script = read_directives(SBATCH_OPTIONS, script, name, context, ignore_foreign)
 
@@ -138,7 +141,7 @@ def needs_snapshot(job: BatchJob) -> bool:
 def build_payload(job: BatchJob, context: SubmitContext, extra_variables: Variables) -> tuple[bytes, ...]:
     """The encoded Program, the packed environment and the script itself; and the targets of --notify, if it has any."""
     environ = without_job_variables(dict(context.environ))
-    export = "NIL" if "export-file" in job.values else job.fields.get("export", "ALL")
+    export = job.fields.get("export", "NIL" if "export-file" in job.values else "ALL")
     exported, includes_all = select_exported(environ, export)
     from_file = read_export_file(job.values["export-file"], context) if "export-file" in job.values else {}
     submission = submission_variables(job.fields, context)
@@ -149,7 +152,7 @@ def build_payload(job: BatchJob, context: SubmitContext, extra_variables: Variab
     implies_login = not includes_all and export.upper() != "NIL"
     program = BatchProgram(
         argv=tuple(map(os.fsencode, job.arguments)),
-        umask=_job_umask(environ, context),
+        umask=job_umask(context),
         limits=context.resource_limits,
         propagate=job.fields.get("propagate", ()),
         oom_kill_step=job.fields.get("oom_kill_step"),
@@ -158,9 +161,3 @@ def build_payload(job: BatchJob, context: SubmitContext, extra_variables: Variab
     )
     targets = notify.pack_targets(job.values["notify"], context.environ) if job.spec.notify else b""
     return Payload(encode(program), pack_environment(variables), job.script, targets).blobs
-
-
-def _job_umask(environ: Variables, context: SubmitContext) -> int:
-    text = environ.get("SLURM_UMASK", "")
-    is_octal = text and set(text) <= set("01234567")
-    return int(text, 8) & 0o777 if is_octal else context.umask

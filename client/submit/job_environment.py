@@ -51,6 +51,10 @@ def option_variables(fields: RecordFields) -> Variables:
         variables["SLURM_DIST_PLANESIZE"] = str(fields["plane_size"])
     if fields.get("hint"):
         variables["SLURM_HINT"] = fields["hint"]
+    if fields.get("network"):
+        variables["SLURM_NETWORK"] = fields["network"]
+    if fields.get("sample_interval") is not None:
+        variables["SLURM_ACCTG_FREQ"] = f"task={fields['sample_interval']}"
     if fields.get("export"):
         variables["SLURM_EXPORT_ENV"] = fields["export"]
     if "append" in fields:
@@ -89,6 +93,12 @@ def _mpi_launcher_variables(environ: Mapping[str, str]) -> Variables:
         if environ.get(launcher, "slurm") == "slurm":
             defaults |= {launcher: "slurm", arguments: "--external-launcher"}
     return {name: environ.get(name, default) for name, default in defaults.items()}
+
+
+def job_umask(context: SubmitContext) -> int:
+    """SLURM_UMASK chooses it, except inside a step: srun has set that one, and the task may have changed its umask."""
+    text = "" if "SLURM_STEP_NODELIST" in context.environ else context.environ.get("SLURM_UMASK", "")
+    return int(text, 8) & 0o777 if re.fullmatch("[0-7]+", text) else context.umask
 
 
 def pack_environment(variables: Variables) -> bytes:

@@ -4,8 +4,11 @@ Each raises ValueError with the cause. Most give the value of one field. An opti
 that gives RecordFields. The few that read a file or a variable also take the SubmitContext.
 """
 
+import grp
 import os
+import pwd
 import re
+import signal
 import time
 from itertools import chain
 from typing import Any
@@ -29,11 +32,13 @@ from batchyard.sched.model.job import MAX_HET_COMPONENTS, TOP_PRIORITY, WarningS
 RecordFields = dict[str, Any]
 
 _MAX_COUNT = 2**31 - 1
+_MAX_NICE = 2147483645
 _MAX_MEMORY = 2**48  # MiB
 _MAX_NODE_COUNTS = 4096  # in a list such as -N2,4,8
 _MAX_SIGNAL_LEAD = 65535  # seconds
 _DEFAULT_SIGNAL_LEAD = 60
 
+_SAMPLED_KINDS = ("task", "energy", "network", "filesystem")
 _MAIL_TYPES_OF_ALL = ("BEGIN", "END", "FAIL", "INVALID_DEPEND", "REQUEUE", "STAGE_OUT")
 _MAIL_TYPES = (*_MAIL_TYPES_OF_ALL, "TIME_LIMIT", "TIME_LIMIT_90", "TIME_LIMIT_80", "TIME_LIMIT_50", "ARRAY_TASKS")
 _HINTS: dict[str, RecordFields] = {
@@ -48,6 +53,7 @@ _EXCLUSIVE_MODES: dict[str, RecordFields] = {
     "exclusive": {"exclusive": "NODE", "exact": True},
     "allocation": {"exclusive": "NODE"},
     "topo": {"exclusive": "TOPO"},
+    "oversubscribe": {"oversubscribe": True},
     "user": {"exclusive": "USER"},
     "mcs": {"exclusive": "USER"},
 }
@@ -118,8 +124,10 @@ def node_count(text: str) -> RecordFields:
         max_nodes = _check_at_most(parse_count(max_text)) if max_text else 0
     else:
         min_nodes = max_nodes = _check_at_most(parse_count(text))
-    if not min_nodes or 0 < max_nodes < min_nodes:
-        raise ValueError(f"'{text}' is not a count from 1, or a range from fewer to more")
+    if not min_nodes:
+        raise ValueError("a job or step has at least 1 node")
+    if 0 < max_nodes < min_nodes:
+        raise ValueError(f"Maximum node count {max_nodes} is less than minimum node count {min_nodes}")
     return {"min_nodes": min_nodes, "max_nodes": max_nodes, "node_counts": ()}
 
 
@@ -293,6 +301,13 @@ def priority(text: str) -> int:
     return TOP_PRIORITY if text.upper() == "TOP" else count(text)
 
 
+def nice(text: str) -> int:
+    value = values.parse_integer(text)
+    if abs(value) > _MAX_NICE:
+        raise ValueError(f"out of range (+/- {_MAX_NICE})")
+    return value
+
+
 def dependency(text: str) -> RecordFields:
     return {"dependencies": parse_dependencies(text), "dependency_text": text}
 
@@ -318,11 +333,33 @@ def warning_signal(text: str) -> WarningSignal:
         raise ValueError(f"'{flags}:' is neither B: nor R:")
     name, at, lead = rest.partition("@")
     lead_time = _check_at_most(count(lead), _MAX_SIGNAL_LEAD) if at else _DEFAULT_SIGNAL_LEAD
-    return WarningSignal(parse_signal(name), lead_time, "B" in letters, "R" in letters)
+    number = parse_signal(name)
+    if not number:
+        raise ValueError("0 is no signal")
+    return WarningSignal(number, lead_time, "B" in letters, "R" in letters)
+
+
+def user(text: str) -> pwd.struct_passwd:
+    try:
+        return pwd.getpwuid(count(text)) if text.isdecimal() else pwd.getpwnam(text)
+    except KeyError:
+        raise ValueError(f"there is no user {text}") from None
+
+
+def group(text: str) -> grp.struct_group:
+    try:
+        return grp.getgrgid(count(text)) if text.isdecimal() else grp.getgrnam(text)
+    except KeyError:
+        raise ValueError(f"there is no group {text}") from None
 
 
 def signals(text: str) -> tuple[int, ...]:
-    return tuple(map(parse_signal, values.parse_list(text)))
+    """The signals for srun to ignore."""
+    names = values.parse_list(text)
+    for name in names:
+        if parse_signal(name) in (signal.SIGKILL, signal.SIGSTOP):
+            raise ValueError(f"Signal {name} cannot be ignored")
+    return tuple(map(parse_signal, names))
 
 
 def kill_command_signal(text: str) -> int:
@@ -341,6 +378,18 @@ def mail_types(text: str) -> tuple[str, ...]:
 
 
 # Running the tasks
+
+
+def sample_interval(text: str, context: SubmitContext) -> int | None:
+    """The interval that --acctg-freq gives for tasks, as `task=SECONDS` or as a bare number."""
+    of_tasks = None
+    for item in values.parse_list(text):
+        kind, _, interval = item.rpartition("=")
+        if values.one_of(*_SAMPLED_KINDS)(kind or "task") == "task":
+            of_tasks = count(interval)
+        elif count(interval):
+            context.warn(f"--acctg-freq={item} has no effect: only tasks are sampled")
+    return of_tasks
 
 
 def open_mode(text: str) -> bool:

@@ -16,6 +16,7 @@ from batchyard.client.submit.components import check_count
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.foreign_directives import TRANSLATORS
 from batchyard.client.submit.lookalikes import lookalike_advice
+from batchyard.client.submit.value_errors import BAD_OPTION_STATUS
 
 MAX_SCRIPT = 4 << 20  # bytes
 MAX_DIRECTIVES = 128 << 10  # for all the lines together; the kernel allows one argument as much
@@ -125,7 +126,8 @@ def _scan_components(
             return components
         stray, *words = words[-len(operands) :]
         if stray.text.lower() not in _COMPONENT_SEPARATORS:
-            raise Failure(f"Invalid directive found in batch script: {stray.text} ({_describe_location(stray, name)})")
+            message = f"Invalid directive found in batch script: {stray.text} ({_describe_location(stray, name)})"
+            raise Failure(message, status=BAD_OPTION_STATUS)
 
 
 def _scan_words(table: OptionTable, words: list[DirectiveWord], name: str, context: SubmitContext) -> CommandLine:

@@ -34,10 +34,11 @@ _AMOUNT_WITH_UNIT = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([a-z]+) ?"
 _OFFSET_FROM_NOW = r"now(?: ?([+-]) ?([0-9]+) ?([a-z]*))?"
 _TIME_OF_DAY = (
     rf"(?:(?P<named>{'|'.join(_NAMED_HOURS)})"
-    r"|(?<![0-9/.:])(?P<hour>[0-9]{1,2})(?=:| ?[ap]m)(?::(?P<minute>[0-9]{1,2})(?::(?P<second>[0-9]{1,2}))?)?"
-    r" ?(?P<meridiem>[ap]m)?)"
+    r"|(?P<hour>[0-9]{1,2})(?=:| ?[ap]m)(?::(?P<minute>[0-9]{1,2})(?::(?P<second>[0-9]{1,2}))?)?"
+    r"(?: ?(?P<meridiem>[ap]m))?)"
 )
 _DATES = (
+    rf"(?P<named_day>{'|'.join(_NAMED_DAYS)})",
     r"(?P<year>[0-9]{4})-(?P<month>[0-9]{1,2})-(?P<day>[0-9]{1,2})",
     r"(?P<month>[0-9]{1,2})[/.](?P<day>[0-9]{1,2})(?:[/.](?P<year>[0-9]{2}|[0-9]{4}))?",
     r"(?P<month>[0-9]{2})(?P<day>[0-9]{2})(?P<year>[0-9]{2})?",
@@ -56,8 +57,8 @@ def parse_duration(text: str) -> int | None:
 
 
 def parse_seconds(text: str) -> int:
-    """Read M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
-    match = re.fullmatch(_DURATION, text)
+    """Read M, M:S, H:M:S, D-, D-H, D-H:M or D-H:M:S."""
+    match = re.fullmatch(_DURATION, f"{text}0" if text.endswith("-") else text)
     if not match:
         raise ValueError(f"{text!r} is not a duration: write {_suggest_duration(text)}")
     fields = [parse_whole_number(field) for field in match["clock"].split(":")]
@@ -115,6 +116,8 @@ def parse_time(text: str, now: float, past: bool = False) -> float:
         if offset := re.fullmatch(_OFFSET_FROM_NOW, words):
             sign, amount, unit = offset.groups("")
             timestamp = now + _offset_seconds(sign, amount, unit)
+        elif unix_time := re.fullmatch("uts([0-9]{1,12})", words):
+            timestamp = int(unix_time[1])
         else:
             timestamp = _parse_calendar_time(words, datetime.fromtimestamp(now), past).timestamp()
         if not -_DAY <= timestamp <= MAX_TIMESTAMP:
@@ -155,18 +158,35 @@ def _offset_seconds(sign: str, amount: str, unit_name: str) -> int:
 
 
 def _parse_calendar_time(words: str, now: datetime, past: bool) -> datetime:
-    """Read a time of day, a date, or both in either order."""
+    """Read times of day and dates, in any order. As in Slurm, the last of each kind counts."""
+    time_of_day = None
+    day = None
+    position = 0
+    while position < len(words) or not (time_of_day or day):
+        part = _next_part(words, position)
+        position = part.end()
+        if "hour" in part.groupdict():
+            time_of_day = part
+        else:
+            day = part
+
     moment = datetime(now.year, now.month, now.day)
-    date_text = words
-    if time_of_day := re.search(_TIME_OF_DAY, words):
+    if time_of_day:
         moment = _at_time_of_day(moment, time_of_day)
-        before = re.sub(r"[-t ]$", "", words[: time_of_day.start()])
-        date_text = before + words[time_of_day.end() :].strip()
-        if not date_text:
-            return moment if past or moment > now else moment + timedelta(days=1)
-    if date_text in _NAMED_DAYS:
-        return moment + timedelta(days=_NAMED_DAYS[date_text])
-    return _on_date(moment, date_text, now, past)
+    if not day:
+        return moment if past or moment > now else moment + timedelta(days=1)
+    if "named_day" in day.groupdict():
+        return moment + timedelta(days=_NAMED_DAYS[day["named_day"]])
+    return _on_date(moment, day, now, past)
+
+
+def _next_part(words: str, position: int) -> re.Match[str]:
+    """The time of day or the date at this position, which may follow a separator."""
+    separator = "[-t ]??" if position else ""
+    for form in (_TIME_OF_DAY, *_DATES):
+        if match := re.compile(f"{separator} *{form}(?![0-9])").match(words, position):
+            return match
+    raise ValueError("write HH:MM[:SS], YYYY-MM-DD[THH:MM[:SS]], MM/DD[/YY] or now+COUNT[UNIT]")
 
 
 def _at_time_of_day(day: datetime, match: re.Match[str]) -> datetime:
@@ -180,12 +200,7 @@ def _at_time_of_day(day: datetime, match: re.Match[str]) -> datetime:
     return day.replace(hour=hour, minute=int(match["minute"] or 0), second=int(match["second"] or 0))
 
 
-def _on_date(moment: datetime, date_text: str, now: datetime, past: bool) -> datetime:
-    for form in _DATES:
-        if match := re.fullmatch(form, date_text):
-            break
-    else:
-        raise ValueError("write HH:MM[:SS], YYYY-MM-DD[THH:MM[:SS]], MM/DD[/YY] or now+COUNT[UNIT]")
+def _on_date(moment: datetime, match: re.Match[str], now: datetime, past: bool) -> datetime:
     month = int(match["month"])
     day = int(match["day"])
     if match["year"]:

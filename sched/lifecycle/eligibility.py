@@ -32,6 +32,7 @@ from batchyard.sched.state.timeline import FOREVER
 
 _HOLDS_WITH_OWN_REASON = (
     PendingReason.HELD_AFTER_PROLOG_FAILURE,
+    PendingReason.HELD_AFTER_REQUEUE,
     PendingReason.RESERVATION_DELETED,
 )
 _PARTITION_STATE_REASONS = {"DOWN": PendingReason.PARTITION_DOWN, "INACTIVE": PendingReason.PARTITION_INACTIVE}

@@ -40,6 +40,7 @@ _DEVICE_PREFIXES = (
 )
 # Variables whose names begin like this were set by a job or one of its steps.
 _JOB_PREFIXES = (
+    "SLURM_ACCTG_FREQ",
     "SLURM_ARRAY_",
     "SLURM_CONTAINER",
     "SLURM_CPU",
@@ -54,6 +55,7 @@ _JOB_PREFIXES = (
     "SLURM_LAUNCH_",
     "SLURM_LOCALID",
     "SLURM_MEM_",
+    "SLURM_NETWORK",
     "SLURM_NNODES",
     "SLURM_NODE",
     "SLURM_NPROCS",

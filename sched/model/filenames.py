@@ -9,7 +9,7 @@ from batchyard.sched.model.step import BATCH_STEP, step_label, step_number
 
 DEV_NULL = b"/dev/null"
 RUN_HEADER = re.compile(rb"^--- batchyard: run \d+ of job [\d_]+ on \S+ at \S+ ---$", re.MULTILINE)
-_NO_ARRAY_TASK = 4294967294  # what Slurm puts for %a outside an array task
+_NO_ARRAY_TASK = 4294967294  # what Slurm puts for %a in the name of a batch job's file, outside an array task
 _MAX_WIDTH = 10  # of a number that is padded with zeros, as in %4j
 _PLACEHOLDER = re.compile(rb"%(?P<width>\d{0,9})(?P<letter>[%AabJjNnrSstux])")
 
@@ -37,9 +37,11 @@ def differs_by_node_or_task(pattern: bytes) -> bool:
 def expand(pattern: bytes, job: Job, step: int = BATCH_STEP, node: str = "", node_id: int = 0, task: int = 0) -> bytes:
     """The file name that the pattern stands for. As in Slurm, a backslash anywhere turns all placeholders off."""
     if b"\\" in pattern:
-        return re.sub(rb"\\(.?)", rb"\1", pattern, flags=re.DOTALL)
-    array_task = _NO_ARRAY_TASK if job.task_id is None else job.task_id
+        return pattern.replace(b"\\", b"")
     is_numbered_step = step >= 0
+    array_task = job.task_id
+    if array_task is None:
+        array_task = 0 if is_numbered_step else _NO_ARRAY_TASK
     values: dict[bytes, int | str] = {
         b"%": "%",
         b"A": job.array_id or job.id,

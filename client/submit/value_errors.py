@@ -1,0 +1,39 @@
+"""How sbatch, salloc and srun refuse an option's value. Scripts match Slurm's words, so the cause follows those.
+
+Slurm exits with 255 where it has only its general complaint, and mostly with 1 where it has other words.
+"""
+
+from batchyard.client.options import INVALID_VALUE, ValueComplaint
+
+BAD_OPTION_STATUS = 255
+
+_GENERAL = INVALID_VALUE._replace(status=BAD_OPTION_STATUS)
+_NUMERIC_OPTIONS = (
+    "cores-per-socket",
+    "cpus-per-gpu",
+    "cpus-per-task",
+    "immediate",
+    "mincpus",
+    "ntasks",
+    "ntasks-per-core",
+    "ntasks-per-gpu",
+    "ntasks-per-node",
+    "ntasks-per-socket",
+    "sockets-per-node",
+    "switches",
+    "threads-per-core",
+)
+_COMPLAINTS = {
+    **dict.fromkeys(_NUMERIC_OPTIONS, ValueComplaint('Invalid numeric value "{text}" for --{name}. ({cause})')),
+    "array": ValueComplaint("Invalid job array specification: {cause}"),
+    "constraint": ValueComplaint("Invalid feature specification: {cause}"),
+    "dependency": ValueComplaint("Job dependency problem: {cause}"),
+    "hint": ValueComplaint('unrecognized --hint argument "{text}": {cause}'),
+    "nodes": ValueComplaint('"{text}" is not a valid node count: {cause}', BAD_OPTION_STATUS),
+    "prefer": ValueComplaint("Invalid preferred feature specification: {cause}"),
+    "propagate": ValueComplaint("--propagate={text} is not valid: {cause}"),
+}
+
+
+def complaint_about(option_name: str) -> ValueComplaint:
+    return _COMPLAINTS.get(option_name, _GENERAL)
