@@ -161,13 +161,12 @@ _LOSSES = [
     _plugin_key("PrioritySiteFactorPlugin", loss("priorities lack the site's factor")),
     Key("PropagatePrioProcess", number(0, 2), "0", support=loss("tasks have the nice value of slurmd")),
     Key("RebootProgram", support=loss("it never runs, and a request for a reboot is refused")),
-    *_unchecked_keys("ResvEpilog ResvProlog", loss("it does not run when a reservation begins or ends")),
     *_unchecked_keys(
         "SlurmctldPrimaryOffProg SlurmctldPrimaryOnProg", loss("it does not run when the controller starts or stops")
     ),
     _plugin_key("SwitchType", loss("jobs get no network or IMEX channel of their own")),
     Key("UnkillableStepProgram", support=loss("it does not run when a process cannot be killed")),
-    Key("UsePam", YES_NO, "0", support=loss("PAM neither admits jobs nor sets their resource limits")),
+    Key("UsePAM", YES_NO, "0", support=loss("PAM neither admits jobs nor sets their resource limits")),
     Key("VSizeFactor", number_or_unlimited(" percent"), "0", support=loss("virtual memory is not limited")),
 ]
 
