@@ -15,7 +15,7 @@ from batchyard.client.views.fields.reservation import RESERVATION_FIELDS, Reserv
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.node_view import NodeView, partition_tres
 from batchyard.client.views.resources import format_gres_detail, gres_name
-from batchyard.conf.records import Amount, PartitionConf, TopologyUnit
+from batchyard.conf.records import Amount, PartitionConf
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.sizes import format_amount
@@ -295,22 +295,3 @@ def reservation_lines(view: ReservationView) -> list[str]:
     for allocation in view.record.partial_nodes:
         lines.append(f"  NodeName={allocation.node} CoreIDs={view.core_ids(allocation)}")
     return lines + _RESERVATION_REST.lines(view)
-
-
-def _switch_level(name: str, children: dict[str, tuple[str, ...]]) -> int:
-    """A leaf switch is at level 0."""
-    return max((_switch_level(child, children) + 1 for child in children[name]), default=0)
-
-
-def topology_line(unit: TopologyUnit, children: dict[str, tuple[str, ...]]) -> str:
-    """`children` has the children of every unit, in the order of the configuration."""
-    kind = unit.kind.title()
-    words = [f"{kind}Name={unit.name}"]
-    if unit.kind == "switch":
-        words.append(f"Level={_switch_level(unit.name, children)}")
-    else:
-        words.append(f"{kind}Index={list(children).index(unit.name)}")
-    words.append(f"Nodes={hostlist.compress(unit.nodes)}")
-    if unit.children:
-        words.append(f"Switches={hostlist.compress(unit.children)}")
-    return " ".join(words)

@@ -148,13 +148,13 @@ def test_json(busy_cluster, command, key):
 @pytest.mark.parametrize(
     ("argv", "lines"),
     [
-        (["-o%P %D %t %N"], ["main* 1 drng n5", "main* 1 mix n1", "main* 2 idle n[2,10]", "main* 1 down* n3"]),
+        (["-o%P %D %t %N"], ["main* 1 down* n3", "main* 1 drng n5", "main* 1 mix n1", "main* 2 idle n[2,10]"]),
         (["-o%P %c %F %C"], ["main* 4+ 2/2/1/5 3/18/15/36"]),
         (["-e", "-S", "c", "-o%c %N"], ["4 n10", "8 n[1-3,5]"]),
         (["-N", "-tidle", "-o%N"], ["n2", "n10"]),
         (["-t", "mix+~drain", "-o%N"], ["n1"]),
         (["-t", "drng,down", "-r", "-o%N %T"], ["n5 draining"]),
-        (["-R", "-o%E|%N"], ["disk|n5", "silent|n3"]),
+        (["-R", "-o%E|%N"], ["silent|n3", "disk|n5"]),
         (["-t", "future", "-o%N"], ["n6"]),
         (["-n", "nowhere", "-o%P %D %t"], ["main* 0 n/a"]),
     ],
