@@ -14,6 +14,8 @@ from batchyard.client.errors import Failure
 OptionValues = dict[str, Any]  # parsed values by the option's long name, in the order given
 Warn = Callable[[str], None]  # passes one warning on to the user
 
+BAD_OPTION_STATUS = 255  # with which sbatch, salloc and srun refuse most bad options, as in Slurm
+
 
 class UsageError(Failure):
     """A command line that cannot be scanned."""
@@ -57,7 +59,6 @@ class Option:
     refused: str = ""  # why it is refused
     is_extension: bool = False  # Slurm lacks it, so it must be spelt in full and makes no prefix of Slurm's ambiguous
     takes_context: bool = False  # its parser reads files or variables, so it is also given the scan's context
-    section: str = ""  # the heading that it stands under in the help
     has_value_help: bool = False  # the value `help` asks which values it takes
     complaint: ValueComplaint = INVALID_VALUE
 

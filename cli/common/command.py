@@ -1,7 +1,7 @@
 """A command's table of options, with the texts of --help, --usage and --version that are made from it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from batchyard.cli.common.console import Console, write_lines
@@ -26,6 +26,7 @@ class Command(OptionTable):
         epilogue: str = "",
         help_text: Callable[["Command"], Iterable[str]] | None = None,
         usage_lines: Sequence[str] = (),
+        headings: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(options, options_first)
         self.name = name
@@ -33,6 +34,7 @@ class Command(OptionTable):
         self.operands = operands  # the end of the usage text
         self.epilogue = epilogue  # the last paragraph of the help
         self.help_text = help_text or format_help
+        self.headings = headings or {}  # of the help, by the name of each option beneath them
         self.usage_lines = usage_lines  # in place of the list of all options
 
     def parse(self, argv: Sequence[str], console: Console) -> CommandLine:
@@ -71,10 +73,10 @@ def format_help(command: Command) -> Iterator[str]:
     yield command.synopsis
     working = (option for option in command.options if not (option.refused or option.no_effect))
     described = (option for option in working if option.name not in _HELP_OPTIONS)
-    for section, options in groupby(described, key=lambda option: option.section):
+    for heading, options in groupby(described, key=lambda option: command.headings.get(option.name)):
         yield ""
-        if section:
-            yield f"{section}:"
+        if heading:
+            yield f"{heading}:"
         for option in options:
             yield from _describe_option(option)
     yield from _list_options("Accepted, with no effect:", [option for option in command.options if option.no_effect])

@@ -127,6 +127,8 @@ def merge_fields(from_script: OptionValues, from_environment: OptionValues, give
     given_fields = record_fields(SBATCH_OPTIONS, given)
     environment_fields = record_fields(SBATCH_OPTIONS, from_environment)
     fields = script_fields | without_overridden(environment_fields, script_fields | given_fields) | given_fields
+    if fields.get("requeue") == "expedite":  # only now, since a later --no-requeue undoes both
+        fields |= {"requeue": True, "expedite": True}
     for stream in STREAMS:
         if fields.get(stream, b"").lower() == b"none":
             fields[stream] = DEV_NULL

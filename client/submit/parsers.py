@@ -11,7 +11,7 @@ import re
 import signal
 import time
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 from batchyard.client import values
 from batchyard.client.errors import Failure
@@ -320,9 +320,11 @@ def array(text: str) -> RecordFields:
         raise ValueError(f"Invalid job array specification: {error}") from None
 
 
-def requeue(text: str) -> bool:
-    """Every requeue is expedited here. SBATCH_REQUEUE may hold a yes or a no."""
-    return text.lower() in ("", "expedite") or number_or_boolean(text)
+def requeue(text: str) -> bool | Literal["expedite"]:
+    """SBATCH_REQUEUE may hold a yes or a no."""
+    if text.lower() == "expedite":
+        return "expedite"
+    return not text or number_or_boolean(text)
 
 
 def warning_signal(text: str) -> WarningSignal:

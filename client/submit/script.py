@@ -11,12 +11,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from batchyard.client.errors import Failure
-from batchyard.client.options import CommandLine, OptionTable, OptionValues, Warn
+from batchyard.client.options import BAD_OPTION_STATUS, CommandLine, OptionTable, OptionValues, Warn
 from batchyard.client.submit.components import check_count
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.foreign_directives import TRANSLATORS
 from batchyard.client.submit.lookalikes import lookalike_advice
-from batchyard.client.submit.value_errors import BAD_OPTION_STATUS
 
 MAX_SCRIPT = 4 << 20  # bytes
 MAX_DIRECTIVES = 128 << 10  # for all the lines together; the kernel allows one argument as much

@@ -3,9 +3,7 @@
 Slurm exits with 255 where it has only its general complaint, and mostly with 1 where it has other words.
 """
 
-from batchyard.client.options import INVALID_VALUE, ValueComplaint
-
-BAD_OPTION_STATUS = 255
+from batchyard.client.options import BAD_OPTION_STATUS, INVALID_VALUE, ValueComplaint
 
 _GENERAL = INVALID_VALUE._replace(status=BAD_OPTION_STATUS)
 _NUMERIC_OPTIONS = (

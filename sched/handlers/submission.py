@@ -13,7 +13,7 @@ from batchyard.sched.model.calls import AttachToJob, CompleteAllocation, LookUpA
 from batchyard.sched.model.events import RpcReceived, SavePayloads
 from batchyard.sched.model.job import USER_HOLD, Identity, Job, JobKind, JobRef, JobSpec, JobState
 from batchyard.sched.model.payload import kept_in_history
-from batchyard.sched.model.replies import Done, JobEnded, JobSubmitted, JobUpdate
+from batchyard.sched.model.replies import NOT_SUPPORTED, Done, JobEnded, JobSubmitted, JobUpdate, Refused
 from batchyard.sched.policy import het_jobs, selectors
 from batchyard.sched.state.cluster import ClusterState
 
@@ -30,6 +30,9 @@ def submit_job(cluster: ClusterState, event: RpcReceived, rpc: SubmitJob) -> Job
     requested = (rpc.spec, *rpc.later_components)
     if any(map(_has_privileged_options, requested)):
         cluster.auth.require_operator(caller)
+    is_expedited = any(spec.expedite for spec in requested)
+    if is_expedited and "enable_expedited_requeue" not in cluster.settings.controller_parameters:
+        raise Refused(NOT_SUPPORTED, "--requeue=expedite needs SlurmctldParameters=enable_expedited_requeue")
     arrays.require_queue_space(cluster, len(requested))
     specs = het_jobs.admit_components(cluster, requested, caller)
     for spec in specs:
