@@ -20,7 +20,7 @@ from batchyard.conf.values.memory_binding import parse_memory_binding
 from batchyard.daemon.slurmstepd import memory_policy, process_tree
 from batchyard.daemon.slurmstepd.accounting import GpuUsage, ProcessUsage
 from batchyard.daemon.slurmstepd.context import HOOK_OUTPUT_FILE
-from batchyard.daemon.slurmstepd.exec import ExecSpec, spawn
+from batchyard.daemon.slurmstepd.exec import ExecSpec, TaskFds, spawn
 from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
 from batchyard.daemon.slurmstepd.pmix.server_process import PmixServerProcess
 from batchyard.daemon.slurmstepd.runtimes.base import TaskRuntime
@@ -92,16 +92,7 @@ class TaskGroup:
             if self._local.is_hook:
                 self._hook_output = OutputTail(self._loop)
                 fds = fds._replace(stdout=self._hook_output.fd, stderr=self._hook_output.fd)
-            if fds.pmi is not None:
-                task.environment["PMI_FD"] = str(fds.pmi)
-            if not (self._local.is_batch or self._local.is_hook):
-                task.environment["SLURM_OOM_KILL_STEP"] = "1" if self._oom_kills_step() else "0"
-            spec = self._local.exec_spec(task, fds)
-            if self._local.program.bcast_path:
-                spec = self._from_broadcast(spec)
-            if self._local.program.mem_bind:
-                spec = self._with_memory_binding(spec, task.rank, local_id)
-            spec = self._runtime.wrap(self._in_snapshot(spec))
+            spec = self._runtime.wrap(self._in_snapshot(self._exec_spec(task, local_id, fds)))
             if self._snapshot:
                 self._snapshot.cgroups = spec.cgroups
             pid = spawn(spec, self._error_writer)
@@ -177,6 +168,19 @@ class TaskGroup:
             path = os.path.join(self._local.directory, HOOK_OUTPUT_FILE)
             with contextlib.suppress(OSError), open(path, "wb") as file:
                 file.write(output)
+
+    def _exec_spec(self, task: Task, local_id: int, fds: TaskFds) -> ExecSpec:
+        local = self._local
+        if fds.pmi is not None:
+            task.environment["PMI_FD"] = str(fds.pmi)
+        if not (local.is_batch or local.is_hook):
+            task.environment["SLURM_OOM_KILL_STEP"] = "1" if self._oom_kills_step() else "0"
+        spec = local.exec_spec(task, fds)
+        if local.program.bcast_path:
+            spec = self._from_broadcast(spec)
+        if local.program.mem_bind:
+            spec = self._with_memory_binding(spec, task.rank, local_id)
+        return spec
 
     def _from_broadcast(self, spec: ExecSpec) -> ExecSpec:
         """Run the copy that srun --bcast has put on this node."""
