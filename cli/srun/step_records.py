@@ -7,6 +7,8 @@ What a step inherits from its job is decided in sched/model/step_inheritance.py.
 import os
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from batchyard.cli.srun import mpi, streams
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.client.errors import Failure
@@ -25,6 +27,7 @@ from batchyard.conf.records import Settings
 from batchyard.sched.model import environment, step_inheritance, validation
 from batchyard.sched.model.environment import Variables
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.mpi_variables import without_mpi_variables
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 
@@ -87,6 +90,12 @@ def _build_step_request(invocation: SrunInvocation, job: Job) -> ResourceRequest
             validation.check_relative(request, invocation.own_job)
     except validation.InvalidRequest as invalid:
         raise Failure(str(invalid)) from None
+    if 0 < request.ntasks_per_node * len(job.placement) < request.ntasks:
+        context.warn(
+            f"can't honor --ntasks-per-node={request.ntasks_per_node} with {request.ntasks} tasks"
+            f" on {len(job.placement)} nodes, so it is ignored"
+        )
+        request = replace(request, ntasks_per_node=0)
     narrowed = step_inheritance.request_from_relative_node(request, job, fields.get("relative", 0))
     if narrowed.min_nodes != request.min_nodes:
         context.warn(f"--relative leaves only {narrowed.min_nodes} nodes")
@@ -147,6 +156,7 @@ def build_program(
         append=fields.get("append", settings.job_file_append),
         terminal=None if terminal is None else streams.window_size(terminal),
         pmi=mpi.serves_pmi(mpi_type, executables, work_dir),
+        pmix=mpi.pmix_type(mpi_type),
         task_prolog=_hook_path(fields.get("task_prolog", b"")),
         task_epilog=_hook_path(fields.get("task_epilog", b"")),
     )
@@ -163,7 +173,7 @@ def build_environment(
     """The variables that all the step's tasks start from. Their supervisors add those of each node and task."""
     fields = invocation.fields
     context = invocation.context
-    environ = {name: value for name, value in context.environ.items() if name not in environment.PMI_VARIABLES}
+    environ = without_mpi_variables(context.environ)
     variables, includes_all = select_exported(environ, fields.get("export", "ALL"))
     if includes_all:  # unlike sbatch, srun lets the caller's values beat those that follow ALL
         variables |= environ

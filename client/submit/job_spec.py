@@ -7,9 +7,11 @@ the options that only mean something together. Whether the result is a valid req
 
 import os
 from collections.abc import Sequence
+from math import prod
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchyard.client import values
 from batchyard.client.errors import Failure
@@ -20,9 +22,11 @@ from batchyard.client.submit.lookalikes import lookalike_advice
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.conf.records import Gres
 from batchyard.conf.values.gres import GPU, SHARED_GRES
-from batchyard.sched.model import validation
+from batchyard.conf.values.integers import divide_rounding_up
+from batchyard.sched.model import gres_counts, validation
 from batchyard.sched.model.job import JobKind, JobSpec
 from batchyard.sched.model.replies import BAD_GRES
+from batchyard.sched.model.resolved_request import ANY_NUMBER
 from batchyard.sched.model.resources import ResourceRequest
 
 RecordT = TypeVar("RecordT", bound=Struct)
@@ -43,12 +47,14 @@ def build_job_spec(
     kind: JobKind, fields: RecordFields, context: SubmitContext, default_name: str, command: Sequence[str]
 ) -> JobSpec:
     request = build_request(fields, context)
+    request = _with_batch_task_count(request) if kind is JobKind.BATCH else _with_attached_task_count(request)
+    request = _with_nodes_for_cpus_per_gpu(request)
     try:
         validation.check_segment_size(request)
     except validation.InvalidRequest as invalid:
         raise Failure(str(invalid), level="fatal") from None
     try:
-        validation.check_gres_counts(request)
+        gres_counts.check_gres_counts(request)
     except validation.InvalidRequest as invalid:
         raise Failure(str(invalid), BAD_GRES) from None
     if kind is not JobKind.BATCH:  # the streams that srun names are its step's
@@ -67,6 +73,30 @@ def build_job_spec(
         submit_host=context.host,
         submit_session=context.session_id,
     )
+
+
+def _with_batch_task_count(request: ResourceRequest) -> ResourceRequest:
+    """With -N, sbatch's counts of sockets, cores and threads also count the tasks, unless another option does."""
+    parts_of_node = [request.sockets_per_node, request.cores_per_socket, request.threads_per_core]
+    counts_by_gpus = request.ntasks_per_gpu or (request.gres_per_job and request.gres_per_task)
+    if request.ntasks or request.ntasks_per_node or counts_by_gpus or not any(parts_of_node):
+        return request
+    return replace(request, ntasks=min(ANY_NUMBER, request.fixed_node_count * prod(filter(None, parts_of_node))))
+
+
+def _with_attached_task_count(request: ResourceRequest) -> ResourceRequest:
+    """--gpus-per-task needs a count of tasks. Unlike sbatch, srun takes --ntasks-per-node without -N for one."""
+    if request.gres_per_task and not (request.ntasks or request.gres_per_job or request.min_nodes):
+        return replace(request, ntasks=request.ntasks_per_node * max(1, len(request.nodelist)))
+    return request
+
+
+def _with_nodes_for_cpus_per_gpu(request: ResourceRequest) -> ResourceRequest:
+    """Where --cpus-per-gpu gives a node fewer CPUs than the job has tasks, a job without -N takes more nodes."""
+    cpus_per_node = gres_counts.cpus_for_whole_gpus(request, request.gres_per_node)
+    if not cpus_per_node or request.min_nodes or request.gres_per_job or request.ntasks <= cpus_per_node:
+        return request
+    return replace(request, min_nodes=divide_rounding_up(request.ntasks, cpus_per_node))
 
 
 def job_name(fields: RecordFields, program: str) -> str:
@@ -115,7 +145,8 @@ def _merge_gpus_per_node(fields: RecordFields) -> None:
     if not gpus:
         return
     if validation.has_gpus_in_gres(fields) and any(item.count for item in gpus):
-        raise Failure("--gpus-per-node and --gres=gpu are mutually exclusive.", level="fatal")
+        advice = "Use only one of them, for a job and for its steps."
+        raise Failure(f"--gpus-per-node and --gres=gpu are mutually exclusive. {advice}", level="fatal")
     fields["gres_per_node"] = fields.get("gres_per_node", ()) + gpus
     fields["by_gpus_per_node"] = True
 

@@ -279,3 +279,11 @@ def _divide_among_gpus(devices: list[Device], name: str, total: int, entries: Se
 
     field = _SHARED_GRES_FIELDS[name]
     return [replace(device, **{field: amount_for(device)}) if device.name == GPU else device for device in devices]
+
+
+def add_detected_gres(stated: str, detected: str) -> str:
+    """A dynamic node's Gres: what was stated, and the detected resources of other names. Empty stays empty."""
+    stated_items = list(filter(None, stated.split(",")))
+    stated_names = {item.partition(":")[0] for item in stated_items}
+    added = [item for item in detected.split(",") if item and item.partition(":")[0] not in stated_names]
+    return ",".join(added + stated_items) if stated_items else ""

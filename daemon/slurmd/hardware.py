@@ -158,8 +158,8 @@ def gres_line(device: Device) -> str:
     return "Gres " + " ".join(f"{key}={value}" for key, value in values.items() if value != "")
 
 
-def node_line() -> str:
-    """This machine as a line of slurm.conf."""
+def node_line(config: Config | None = None) -> str:
+    """This machine as a line of slurm.conf. Given a conf, its fake_gpus.conf takes the place of detection."""
     usable = usable_cpus()
     cpus = system.available_cpus()
     sockets = len({cpu.socket for cpu in usable})
@@ -171,7 +171,9 @@ def node_line() -> str:
         f"NodeName={short_hostname()} CPUs={cpus} Boards=1 SocketsPerBoard={sockets}"
         f" CoresPerSocket={cores // sockets} ThreadsPerCore={cpus // cores} RealMemory={system.available_memory()}"
     )
-    if counts := Counter(f"{device.name}:{device.model}".rstrip(":") for device in _devices_worth_offering()):
+    fake = fake_scan(config)
+    devices = [each.device for each in fake["nvml"].devices] if fake else _devices_worth_offering()
+    if counts := Counter(f"{device.name}:{device.model}".rstrip(":") for device in devices):
         line += " Gres=" + ",".join(f"{name_and_model}:{count}" for name_and_model, count in counts.items())
     return line
 

@@ -59,8 +59,8 @@ class GresAffinity:
                 return self._cpu_shortage(domains, device_count=1)
         return source.take(free, amount)
 
-    def choose_units(self, taken: Resources, free_devices: int, bound_gpus: int) -> int:
-        """As many units as are near the taken devices, evenly from their domains.
+    def choose_units(self, taken: Resources, free_devices: int, bound_gpus: int, permitted: int) -> int:
+        """As many of the permitted units as are near the taken devices, evenly from their domains.
 
         Under enforce-binding each domain gives at least one. If `bound_gpus` is more than the devices that are taken,
         the units come from the domains that so many GPUs would need.
@@ -73,10 +73,10 @@ class GresAffinity:
                     domains = wider
                     break
         count = max(self._near_count, len(domains)) if self._enforced else self._near_count
-        near_units = [domain.free_units for domain in domains]
+        near_units = [domain.free_units & permitted for domain in domains]
         chosen = 0
         for units, quota in zip(near_units, _even_quotas(count, near_units), strict=True):
-            chosen |= lowest_bits(units & ~chosen, quota)
+            chosen |= self._table.lowest_units(units & ~chosen, quota)
         # Where domains overlap, their quotas may come to too few.
         return chosen | lowest_bits(union(near_units) & ~chosen, count - chosen.bit_count())
 
@@ -138,7 +138,7 @@ def _smallest_domain_sets(
 def _best_linked_devices(node_class: NodeClass, domains: tuple[_AffinityDomain, ...], count: int) -> _LinkedDevices:
     """Takes devices evenly from the domains. Greedy: from each first device, it adds the best linked one at a time."""
     groups = [domain.devices for domain in domains]
-    quotas = _even_quotas(count, groups)
+    quotas = _even_quotas(count, groups[::-1])[::-1]  # as in Slurm, an odd device comes from the last domain
     if not node_class.has_links or count < 2:
         return _LinkedDevices(sum(map(lowest_bits, groups, quotas)), links=0)
     devices = node_class.hardware.devices

@@ -305,6 +305,10 @@ def _divide_tasks(resolved: ResolvedRequest, chosen: list[_Candidate]) -> None:
     maximums = [each.max_tasks for each in chosen]
     if resolved.tasks:  # the last group of tasks may be a short one
         minimums[-1] -= max(0, sum(minimums) - resolved.tasks)
+    if not evenly and resolved.task_group_size == 1:
+        # The tasks first fill the CPUs that each node gets anyway, such as the second thread of a core.
+        for_no_more_cpus = [each.node_fit.footprint.cpus // (request.cpus_per_task or 1) for each in chosen]
+        minimums = distribute(resolved.tasks, minimums, list(map(min, maximums, for_no_more_cpus)), evenly=False)
     counts = distribute(resolved.tasks, minimums, maximums, evenly, resolved.task_group_size)
     for candidate, tasks in zip(chosen, counts, strict=True):
         candidate.node_fit.tasks = tasks

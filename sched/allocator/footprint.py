@@ -17,6 +17,7 @@ from batchyard.conf.values.integers import divide_rounding_up
 from batchyard.sched.allocator.failure import FEATURES, Shortage
 from batchyard.sched.allocator.gres import GresSource, gres_source
 from batchyard.sched.allocator.node_resources import NodeResources
+from batchyard.sched.model.bitmaps import lowest_bits, union
 from batchyard.sched.model.resolved_request import GresRequest, ResolvedRequest
 from batchyard.sched.model.resources import Resources
 
@@ -42,6 +43,7 @@ class FootprintTable:
     binds_cpus: bool  # CPUs are chosen near the devices
     uses_affinity: bool  # devices are chosen by GresAffinity, and not simply the lowest
     restricts_cpus: bool  # not every free CPU will do
+    restricted_units: int  # those that only come with a GPU, under RestrictedCoresPerGPU
     counting_is_enough: bool  # to know that a footprint fits, its very devices need not be chosen
 
     def __init__(self, resolved: ResolvedRequest, node: NodeResources) -> None:
@@ -59,9 +61,9 @@ class FootprintTable:
         usable_threads = min(node_class.threads, request.threads_per_core or node_class.threads)
         self.cpus_per_unit = usable_threads if self.by_core else 1
 
-        max_by_sockets = 0 if request.overcommit else request.ntasks_per_socket * sockets
-        self.min_tasks = resolved.min_tasks_per_node(sockets)
-        self.max_tasks = min(filter(None, (request.ntasks_per_node, max_by_sockets, rules.max_tasks_per_node)))
+        max_by_sockets = 0 if request.overcommit or rules.for_step else request.ntasks_per_socket * sockets
+        self.min_tasks = resolved.min_tasks_per_node
+        self.max_tasks = min(filter(None, (resolved.tasks_per_node, max_by_sockets, rules.max_tasks_per_node)))
         self.hardware_shortage = self._find_hardware_shortage()
 
         self.sources = [gres_source(gres, resolved, node_class) for gres in resolved.gres]
@@ -73,7 +75,9 @@ class FootprintTable:
         self.uses_affinity = self.binds_cpus or node_class.has_links
         self.restricts_cpus = rules.by_socket or rules.has_cpu_caps or rules.max_cotenants is not None
         must_bind = self.binds_cpus and (resolved.enforces_binding or any(gres.per_socket for gres in resolved.gres))
-        must_choose = must_bind or self.whole_gres or rules.by_socket or rules.has_cpu_caps
+        takes_all_gpus = rules.for_step or rules.whole_node  # a step's are its job's, with their cores
+        self.restricted_units = 0 if takes_all_gpus else self.units_of(union(node_class.restricted_cpus.values()))
+        must_choose = must_bind or self.whole_gres or self.restricted_units or rules.by_socket or rules.has_cpu_caps
         self.counting_is_enough = len(resolved.gres) <= 1 and not must_choose
 
     @staticmethod
@@ -87,6 +91,11 @@ class FootprintTable:
     def units_of(self, cpus: int) -> int:
         """The units that can be handed out of these CPUs."""
         return self._node_class.whole_cores(cpus) if self.by_core else cpus
+
+    def lowest_units(self, units: int, count: int) -> int:
+        """So many of these units. The restricted ones come first, since fewer jobs can use them."""
+        restricted = lowest_bits(units & self.restricted_units, count)
+        return restricted | lowest_bits(units & ~restricted, count - restricted.bit_count())
 
     def unused_threads(self, cpus: int) -> int:
         """How many of these CPUs are beyond --threads-per-core."""
@@ -134,25 +143,39 @@ class FootprintTable:
         if GPU in resolved.rules.whole_gres and self.whole_gres:
             gpus = self._node_class.gres_count(GPU, self.whole_gres)
         cpus = self._cpus_for(tasks, gpus)
+        if self.whole_gres and gpus and resolved.rules.whole_node:  # --mem-per-gpu counts all that the job gets
+            gpus = max(gpus, self._node_class.gres_count(GPU, self.whole_gres))
         return Footprint(cpus, gpus, self.memory_for(cpus, gpus), tuple(amounts))
 
     def _gres_amount(self, gres: GresRequest, tasks: int, minimum: int) -> Amount:
         """The largest amount that any of the request's options implies for a node with so many tasks."""
         request = self._resolved.request
-        sockets = request.sockets_per_node or self._node_class.hardware.sockets
         implied = [gres.unit, minimum]
-        if gres.divisible and self._resolved.max_nodes == 1:
+        if self._resolved.max_nodes == 1 and not (gres.per_node or gres.fractional):
             implied.append(gres.per_job)
-        implied += [gres.per_node, gres.per_socket * sockets, gres.per_task * tasks]
+        implied.append(gres.per_node or gres.per_task * tasks)  # a step's further tasks share what it has per node
+        if gres.per_socket:
+            implied.append(gres.per_socket * self._sockets_for(gres, tasks))
         if gres.name == GPU and request.ntasks_per_gpu:
             implied.append(divide_rounding_up(tasks, request.ntasks_per_gpu))
         return max(implied)
+
+    def _sockets_for(self, gres: GresRequest, tasks: int) -> int:
+        """The sockets that --gpus-per-socket counts: --sockets-per-node, or more if the tasks' CPUs span more."""
+        request = self._resolved.request
+        sockets = self._node_class.sockets
+        stated = request.sockets_per_node or len(sockets)
+        if gres.per_node or gres.per_job or self._resolved.rules.for_step or request.overcommit:
+            return stated
+        cpus_per_socket = max(1, self.units_of(sockets[0]).bit_count()) * self.cpus_per_unit
+        spanned = divide_rounding_up(tasks * (request.cpus_per_task or 1), cpus_per_socket)
+        return max(stated, min(spanned, len(sockets)))
 
     def _cpus_for(self, tasks: int, gpus: Amount) -> int:
         request = self._resolved.request
         rules = self._resolved.rules
         for_tasks = (1 if request.overcommit else tasks) * (request.cpus_per_task or 1)
-        cpus = max(for_tasks, ceil(gpus * request.cpus_per_gpu), request.min_cpus)
+        cpus = max(for_tasks, ceil(gpus * request.cpus_per_gpu), self._resolved.min_cpus_per_node)
         if rules.max_mem_per_cpu and not request.mem_per_cpu:
             cpus = max(cpus, divide_rounding_up(self.memory_for(0, gpus), rules.max_mem_per_cpu))
 

@@ -19,7 +19,7 @@ from batchyard.sched.allocator.cpu_caps import node_headroom, within_socket_caps
 from batchyard.sched.allocator.failure import CPUS, CPUS_NEAR_GPUS, MEMORY, TASKS, Shortage, gres_shortage
 from batchyard.sched.allocator.footprint import Footprint, FootprintTable
 from batchyard.sched.allocator.node_resources import NodeResources
-from batchyard.sched.model.bitmaps import ALL_BITS, Bits, lowest_bits, overlap_levels
+from batchyard.sched.model.bitmaps import ALL_BITS, Bits, lowest_bits, overlap_levels, set_bits, union
 from batchyard.sched.model.resolved_request import ResolvedRequest
 from batchyard.sched.model.resources import NodeAllocation, Resources
 
@@ -131,13 +131,14 @@ class NodeFit:
         return min(_largest_fitting(1, divide_rounding_up(bound, group_size), fits) * group_size, total)
 
     def _try_more_gpus(self) -> None:
-        """Under enforce-binding, more of the job's GPUs on this node bring more CPUs within reach."""
-        domain_count = len(self.node.node_class.affinity_domains)
+        """Under enforce-binding or RestrictedCoresPerGPU, more of the job's GPUs here bring more CPUs within reach."""
+        node_class = self.node.node_class
+        max_useful = len(node_class.restricted_cpus or node_class.affinity_domains)
         for index, gres in enumerate(self.resolved.gres):
             if not gres.divisible:
                 continue
             left_by_other_nodes = int(gres.per_job) - (self.resolved.min_nodes - 1)
-            for amount in range(2, min(left_by_other_nodes, domain_count) + 1):
+            for amount in range(2, min(left_by_other_nodes, max_useful) + 1):
                 minimums = self.gres_minimums_with(index, amount)
                 if not self._find_shortage(self.tasks, minimums):
                     self.gres_minimums = minimums
@@ -193,12 +194,9 @@ class NodeFit:
         if self.resolved.rules.whole_cpus:
             return replace(gres, cpus=node.total.cpus, memory=footprint.memory)
 
-        units = 0
-        if affinity and table.binds_cpus:
-            units = affinity.choose_units(gres, node.free.devices, self.bound_gpus)
-        if table.restricts_cpus:
-            units = self._add_preferred_units(units, unit_count)
-        units |= lowest_bits(self._free_units & ~units, unit_count - units.bit_count())
+        units = self._choose_units(gres, unit_count, affinity)
+        if isinstance(units, Shortage):
+            return units
 
         # Binding or whole sockets may have taken more CPUs than the footprint, and memory may go with them.
         usable_cpus = units.bit_count() * table.cpus_per_unit
@@ -206,6 +204,39 @@ class NodeFit:
         # Multiplying spreads the bit of each core's first thread over all its threads.
         cpus = units * ((1 << node.node_class.threads) - 1) if table.by_core else units
         return Resources(Bits(cpus), memory, gres.devices, gres.counters, gres.fractions)
+
+    def _choose_units(self, gres: Resources, unit_count: int, affinity: GresAffinity | None) -> int | Shortage:
+        table = self._table
+        permitted = self._free_units
+        if table.restricted_units:
+            permitted &= ~table.restricted_units | self._restricted_units_of(gres)
+        units = 0
+        if affinity and table.binds_cpus:
+            units = affinity.choose_units(gres, self.node.free.devices, self.bound_gpus, permitted)
+            if table.restricted_units and self.resolved.enforces_binding:
+                permitted = units
+        if table.restricted_units and permitted.bit_count() < unit_count:
+            what = CPUS_NEAR_GPUS if gres.touched_devices else CPUS
+            return Shortage(what, unit_count * table.cpus_per_unit, permitted.bit_count() * table.cpus_per_unit)
+        if table.restricts_cpus:
+            units = self._add_preferred_units(units, unit_count, permitted)
+        return units | table.lowest_units(permitted & ~units, unit_count - units.bit_count())
+
+    def _restricted_units_of(self, gres: Resources) -> int:
+        """The restricted units that come with these GRES: those of their own GPUs.
+
+        As in Slurm, each shard or MPS share instead brings as many as a GPU has, from any GPU's.
+        """
+        node_class = self.node.node_class
+        cpus = union(node_class.restricted_cpus.get(position, 0) for position in set_bits(gres.touched_devices))
+        own = self._table.units_of(cpus) & self._free_units
+        shares = int(sum(fraction.amount for fraction in gres.fractions if fraction.name in SHARED_GRES))
+        if not shares:
+            return own
+        units_per_core = 1 if self._table.by_core else node_class.threads
+        allowance = shares * node_class.hardware.restricted_cores_per_gpu * units_per_core
+        others = self._table.restricted_units & self._free_units & ~own
+        return own | lowest_bits(others, max(0, allowance - own.bit_count()))
 
     def _choose_gres(self, footprint: Footprint, affinity: GresAffinity | None) -> Resources | Shortage:
         table = self._table
@@ -260,7 +291,7 @@ class NodeFit:
             units &= ~self._whole_sockets(unavailable)
         return units
 
-    def _add_preferred_units(self, chosen: int, unit_count: int) -> int:
+    def _add_preferred_units(self, chosen: int, unit_count: int, permitted: int) -> int:
         """Adds units until there are so many, and makes whole sockets of them under CR_Socket.
 
         A job that oversubscribes prefers the CPUs with the fewest jobs. Any other job prefers those that are busy now
@@ -270,12 +301,12 @@ class NodeFit:
         levels = self._cpus_by_job_count()
         preferences = levels[:1] if rules.max_cotenants is None else [~level for level in levels]
         if rules.by_socket:
-            chosen = self._free_units & self._whole_sockets(chosen)
+            chosen = permitted & self._whole_sockets(chosen)
         for cpus in (*preferences, ALL_BITS):
-            candidates = self._free_units & self._table.units_of(cpus) & ~chosen
+            candidates = permitted & self._table.units_of(cpus) & ~chosen
             chosen |= lowest_bits(candidates, unit_count - chosen.bit_count())
             if rules.by_socket:
-                chosen = self._free_units & self._whole_sockets(chosen)
+                chosen = permitted & self._whole_sockets(chosen)
         return chosen
 
     def _cpus_by_job_count(self) -> list[int]:

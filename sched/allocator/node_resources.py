@@ -10,6 +10,7 @@ from batchyard.conf.values.gres import SHARED_GRES, model_aliases
 from batchyard.sched.model.bitmaps import Bits, set_bits
 from batchyard.sched.model.resolved_request import GresKind
 from batchyard.sched.model.resources import GpuFraction, GresAllocation, Resources, device_capacity
+from batchyard.sched.model.restricted_cores import restricted_cores
 
 
 class NodeClass:
@@ -24,6 +25,7 @@ class NodeClass:
     names: frozenset[str]  # of all its GRES
     implicit_gres: frozenset[str]  # the GRES that come with a whole node
     affinity_domains: dict[int, int]  # for each set of CPUs, the devices that are near it
+    restricted_cpus: dict[int, int]  # under RestrictedCoresPerGPU, those of each GPU, by its position
     has_links: bool  # some of its devices are linked to each other, as by NVLink
     total: Resources
     healthy: Resources  # the total without the devices that have a fault
@@ -34,6 +36,7 @@ class NodeClass:
         self._index_cpus()
         self._index_devices(types)
         self._index_counters()
+        self._index_restricted_cpus()
         self._flags = {(device.name, flag) for device in hardware.devices for flag in device.flags}
         self._flags |= {(counter.name, flag) for counter in hardware.counters for flag in counter.flags}
         self.names = frozenset(name for name, _ in (*self.device_bits, *self.counter_keys))
@@ -78,6 +81,13 @@ class NodeClass:
         first_socket = (1 << cpus_per_socket) - 1
         sockets = {core // hardware.cores_per_socket for core in device.cores}
         return sum(first_socket << socket * cpus_per_socket for socket in sockets if socket < hardware.sockets)
+
+    def _index_restricted_cpus(self) -> None:
+        first_core = (1 << self.threads) - 1
+        self.restricted_cpus = {
+            position: sum(first_core << core * self.threads for core in cores)
+            for position, cores in restricted_cores(self.hardware).items()
+        }
 
     def _index_counters(self) -> None:
         self.counters = {

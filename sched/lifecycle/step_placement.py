@@ -34,9 +34,32 @@ def fit_step(cluster: ClusterState, job: Job, spec: StepSpec, idle: bool) -> Ste
     resolved = _resolve(cluster, job, _with_defaults(cluster, job, spec), usable)
     offered = in_step_order(cluster, job, usable[spec.relative :])
     required_first = sorted(offered, key=lambda node: node.name not in resolved.required)
+    counts_cpus_by_gpus = spec.request.cpus_per_gpu and (spec.request.gres or job.spec.request.gres_per_job)
+    if (spec.request.overcommit or counts_cpus_by_gpus) and not spec.external:
+        resolved = _overcommitted_if_necessary(resolved, required_first)
     if idle:
-        return StepFit(resolved, fit(resolved, (node.idle_copy() for node in required_first)))
+        return StepFit(resolved, _fit_when_idle(resolved, required_first))
     return StepFit(resolved, fit(resolved, required_first))
+
+
+def _fit_when_idle(resolved: ResolvedRequest, nodes: list[NodeResources]) -> Placement | FitFailure:
+    return fit(resolved, (node.idle_copy() for node in nodes))
+
+
+def _overcommitted_if_necessary(resolved: ResolvedRequest, nodes: list[NodeResources]) -> ResolvedRequest:
+    """Each task gets CPUs of its own if the job has that many. Otherwise the tasks may share all that it has.
+
+    They may under --overcommit or, as in Slurm, where --cpus-per-gpu alone comes to all the job's CPUs.
+    """
+    with_own_cpus = ResolvedRequest(replace(resolved.request, overcommit=False), resolved.rules)
+    if not isinstance(_fit_when_idle(with_own_cpus, nodes), FitFailure):
+        return with_own_cpus
+    if resolved.request.overcommit:
+        return ResolvedRequest(resolved.request, replace(resolved.rules, whole_cpus=True))
+    for_gpus_only = ResolvedRequest(replace(resolved.request, overcommit=True), resolved.rules)
+    placement = _fit_when_idle(for_gpus_only, nodes)
+    cpus = 0 if isinstance(placement, FitFailure) else sum(allocated.cpu_count for allocated in placement)
+    return for_gpus_only if cpus == sum(node.total.cpus.bit_count() for node in nodes) else with_own_cpus
 
 
 def _usable_nodes(cluster: ClusterState, job: Job, request: ResourceRequest) -> list[NodeResources]:
@@ -116,6 +139,8 @@ def _resolve(cluster: ClusterState, job: Job, spec: StepSpec, usable: list[NodeR
     if spec.inherit_gres and not spec.external and not request.gres and not request.ntasks_per_gpu:
         on_all_nodes = ResolvedRequest(request, cluster.rules).min_nodes == len(usable)
         request, whole_gres = inherit_gres(request, job, on_all_nodes)
+    if request.gres_per_socket == job.spec.request.gres_per_socket:  # only the job knows how many sockets it counted
+        whole_gres |= {item.name for item in request.gres_per_socket if item.count}
     if not request.ntasks and not request.layout:
         request = replace(request, ntasks=_default_task_count(request, candidates))
 
@@ -123,6 +148,7 @@ def _resolve(cluster: ClusterState, job: Job, spec: StepSpec, usable: list[NodeR
     request = replace(request, tmp_disk=0, min_cpus=0, exclusive="")
     rules = replace(
         cluster.rules,
+        for_step=True,
         count_memory=cluster.rules.count_memory and not (spec.overlap or spec.external),
         whole_cpus=not spec.exact or spec.external,
         whole_node=False,
@@ -136,16 +162,16 @@ def _with_default_node_count(request: ResourceRequest, available: int, pack: boo
     """Without -N a step spreads over all the job's nodes, or over as many as it has tasks and GPUs for."""
     if request.ntasks and (pack or request.placement.endswith("pack")):
         return request
-    max_usable = ResolvedRequest(request, AllocationRules()).max_nodes
+    max_usable = ResolvedRequest(request, AllocationRules(for_step=True)).max_nodes
     count = max(1, min(available, request.ntasks or available, max_usable))
     return replace(request, min_nodes=count, max_nodes=count)
 
 
 def _default_task_count(request: ResourceRequest, candidates: list[NodeResources]) -> int:
-    """With -c or --ntasks-per-core, a step runs as many tasks as its nodes hold. 0 leaves it to the allocator."""
+    """With -c, a step runs as many tasks as its nodes hold. 0 leaves it to the allocator."""
     if request.ntasks_per_node or request.ntasks_per_gpu or request.gres_per_task or request.overcommit:
         return 0
-    if not (request.cpus_per_task or request.ntasks_per_core):
+    if not request.cpus_per_task:
         return 0
     listed_first = sorted(candidates, key=lambda node: node.name not in request.nodelist)
     chosen = listed_first[: request.max_nodes or None]

@@ -39,6 +39,7 @@ class AllocationRules(Record, frozen=True):
     whole_node: bool = False  # it takes all their GRES too, except those flagged `explicit`
     whole_gres: frozenset[str] = frozenset()  # it takes all that its nodes have of these GRES
     pack: bool = True  # tasks fill one node after another, as a job's do; a step's are spread evenly
+    for_step: bool = False  # the resources are those of a job, and not of the cluster
     max_tasks_per_node: int = 512
     enforce_binding: bool = False  # the default for --gres-flags=enforce-binding
     one_task_per_gpu: bool = False  # the default for --gres-flags=one-task-per-sharing
@@ -96,7 +97,7 @@ class GresRequest(Struct):
         return bool(self.per_job and not (self.per_node or self.per_socket or self.fractional))
 
 
-def _merge_gres(request: ResourceRequest) -> list[GresRequest]:
+def merge_gres(request: ResourceRequest) -> list[GresRequest]:
     """Gathers the request's four lists of GRES into one GresRequest for each kind."""
     lists = {
         "per_job": request.gres_per_job,
@@ -129,6 +130,7 @@ class ResolvedRequest:
     rules: AllocationRules
     gres: list[GresRequest]
     tasks: int  # in all; 0 where each node simply gets its `min_tasks_per_node`
+    tasks_per_node: int  # the maximum, which --ntasks-per-node gives or the GRES imply; 0 is none
     task_group_size: int  # tasks go to nodes in groups of this size, for --ntasks-per-gpu
     tasks_by_node: Counter[str]  # only for the arbitrary distribution
     min_nodes: int
@@ -169,18 +171,40 @@ class ResolvedRequest:
 
     def _resolve_tasks_and_gres(self) -> None:
         request = self.request
-        self.gres = _merge_gres(request)
+        self.gres = merge_gres(request)
         self.tasks_by_node = Counter(request.layout)
         self.task_group_size = request.ntasks_per_gpu or 1
         self.tasks = len(request.layout) or request.ntasks or self._tasks_implied_by_gres()
-        if request.ntasks_per_gpu and not any(gres.name == GPU for gres in self.gres):
-            gpus = divide_rounding_up(max(self.tasks, 1), request.ntasks_per_gpu)
-            self.gres.append(GresRequest(GPU, "", per_job=gpus))
+        self.tasks_per_node = request.ntasks_per_node or self._tasks_per_node_implied_by_gres()
+        if request.ntasks_per_gpu:
+            self._resolve_tasks_per_gpu()
 
     def _tasks_implied_by_gres(self) -> int:
-        by_gres_per_task = max((int(gres.per_job // gres.per_task) for gres in self.gres if gres.per_task), default=0)
-        gpus = sum(gres.per_job for gres in self.gres if gres.name == GPU)
-        return by_gres_per_task or ceil(gpus * self.request.ntasks_per_gpu)
+        return max((int(gres.per_job // gres.per_task) for gres in self.gres if gres.per_task), default=0)
+
+    def _tasks_per_node_implied_by_gres(self) -> int:
+        if self.rules.for_step:  # one of its two amounts may be only inherited
+            return 0
+        quotients = (int(gres.per_node // gres.per_task) for gres in self.gres if gres.per_task)
+        return min(filter(None, quotients), default=0)
+
+    def _resolve_tasks_per_gpu(self) -> None:
+        """Under --ntasks-per-gpu the GPUs give the number of tasks, even beyond -n. Without GPUs it is the reverse."""
+        request = self.request
+        if not any(gres.name == GPU for gres in self.gres):
+            for_tasks = divide_rounding_up(self.tasks, request.ntasks_per_gpu)
+            self.gres.append(GresRequest(GPU, "", per_job=for_tasks) if for_tasks else GresRequest(GPU, "", per_node=1))
+            self.tasks_per_node = 0 if for_tasks else request.ntasks_per_gpu
+            return
+        if self.tasks_by_node:
+            return
+        gpus = [gres for gres in self.gres if gres.name == GPU]
+        if in_all := ceil(sum(gres.per_job for gres in gpus) * request.ntasks_per_gpu):
+            self.tasks = in_all
+            return
+        self.tasks_per_node = ceil(sum(gres.per_node for gres in gpus) * request.ntasks_per_gpu)
+        if self.tasks <= self.tasks_per_node * (request.max_nodes or ANY_NUMBER):  # or else it fails to fit
+            self.tasks = 0
 
     def _resolve_nodes(self) -> None:
         request = self.request
@@ -190,8 +214,9 @@ class ResolvedRequest:
         else:
             by_gres = max((int(gres.per_job // gres.per_node) for gres in self.gres if gres.per_node), default=0)
             by_features = sum(count for _, count in self.feature_counts)
+            by_tasks = divide_rounding_up(request.ntasks, self.tasks_per_node or 1) if not self.tasks else 0
             self.max_nodes = min(request.max_nodes or by_gres or ANY_NUMBER, self._max_useful_nodes())
-            self.min_nodes = min(max(request.min_nodes, by_gres, len(listed), by_features, 1), self.max_nodes)
+            self.min_nodes = min(max(request.min_nodes, by_gres, len(listed), by_features, by_tasks, 1), self.max_nodes)
         wants_many = (request.max_nodes or request.spread) and not request.use_min_nodes
         self.target_nodes = self.max_nodes if wants_many and self.max_nodes < ANY_NUMBER else self.min_nodes
         # A list that is longer than the job needs is a choice among its nodes.
@@ -214,15 +239,21 @@ class ResolvedRequest:
     def allows_node(self, name: str) -> bool:
         return name not in self.excluded and (not self.allowed or name in self.allowed)
 
-    def min_tasks_per_node(self, sockets: int) -> int:
-        """The tasks that a node with so many sockets must take, if it takes any."""
-        request = self.request
+    @property
+    def min_tasks_per_node(self) -> int:
+        """The tasks that a node must take, if it takes any."""
         if self.tasks:
             return min(self.task_group_size, self.tasks)
-        gpus_per_node = sum(gres.per_node for gres in self.gres if gres.name == GPU)
-        by_gpus = ceil(gpus_per_node * request.ntasks_per_gpu)
-        by_sockets = request.ntasks_per_socket * (request.sockets_per_node or sockets)
-        return request.ntasks_per_node or by_gpus or by_sockets or self.task_group_size
+        return self.tasks_per_node or 1
+
+    @property
+    def min_cpus_per_node(self) -> int:
+        """As in Slurm, each node of a job has CPUs for its maximum of tasks, so that a step can run that many."""
+        request = self.request
+        if self.rules.for_step or request.overcommit or self.tasks_by_node:
+            return request.min_cpus
+        tasks = self.tasks_per_node or (0 if self.tasks else request.ntasks_per_socket)
+        return max(request.min_cpus, tasks * (request.cpus_per_task or 1))
 
 
 class MinimumResources(Record, frozen=True):
@@ -241,9 +272,9 @@ def minimum_resources(request: ResourceRequest) -> MinimumResources:
     resolved = ResolvedRequest(request, AllocationRules())
     request = resolved.request
     nodes = resolved.min_nodes
-    if resolved.tasks and request.ntasks_per_node:
-        nodes = max(nodes, divide_rounding_up(resolved.tasks, request.ntasks_per_node))
-    tasks = resolved.tasks or nodes * resolved.min_tasks_per_node(sockets=1)
+    if resolved.tasks and resolved.tasks_per_node:
+        nodes = max(nodes, divide_rounding_up(resolved.tasks, resolved.tasks_per_node))
+    tasks = resolved.tasks or nodes * resolved.min_tasks_per_node
 
     gres = []
     for each in resolved.gres:
@@ -252,7 +283,7 @@ def minimum_resources(request: ResourceRequest) -> MinimumResources:
     gpus = sum(item.count for item in gres if item.name == GPU)
 
     cpus_for_tasks = (nodes if request.overcommit else tasks) * (request.cpus_per_task or 1)
-    cpus = max(cpus_for_tasks, ceil(gpus * request.cpus_per_gpu), nodes * request.min_cpus)
+    cpus = max(cpus_for_tasks, ceil(gpus * request.cpus_per_gpu), nodes * resolved.min_cpus_per_node)
     memory = nodes * (request.mem_per_node or 0)
     memory += cpus * (request.mem_per_cpu or 0)
     memory += ceil(gpus * (request.mem_per_gpu or 0))

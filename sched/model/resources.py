@@ -70,6 +70,11 @@ class ResourceRequest(Record, frozen=True, cache_hash=True):
     def gres(self) -> tuple[Gres, ...]:
         return self.gres_per_job + self.gres_per_node + self.gres_per_socket + self.gres_per_task
 
+    @property
+    def fixed_node_count(self) -> int:
+        """0 unless -N gives one number."""
+        return self.min_nodes if self.min_nodes == self.max_nodes else 0
+
 
 class GpuFraction(Record, frozen=True, order=True):
     """Part of one GPU."""

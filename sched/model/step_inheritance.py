@@ -15,32 +15,32 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from batchyard.conf.records import Gres
+from batchyard.conf.values.gres import GPU
 from batchyard.sched.model.container import Container
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import ResourceRequest
-from batchyard.sched.model.validation import Options, has_gpus_in_gres, without_overridden
+from batchyard.sched.model.validation import CPU_FIELDS, MEMORY_FIELDS, SHARING_FIELDS, Options, overridden_alternatives
 
 _GPU_COUNTS = ("gres_per_job", "gpus_per_node", "gres_per_socket", "gres_per_task", "ntasks_per_gpu")
 _NODE_CHOICES = ("nodelist", "exclude", "min_nodes", "relative", "ntasks_per_node")
 
 
 def inherit_options(from_environment: Options, explicit: Options, job: Job, has_host_file: bool) -> dict[str, Any]:
-    """The options of a step in an existing job: srun's own, and those of the environment that still hold."""
+    """The options of a step in an existing job: srun's own, and those of the environment that still hold.
+
+    As in Slurm, an inherited GPU option that excludes one of the step's is kept, and the step is then refused.
+    """
     dropped = {"name"}
     if from_environment.get("min_nodes") == len(job.placement):
         dropped.update(("min_nodes", "max_nodes"))
-    if from_environment.get("gres_per_job") == job.spec.request.gres_per_job:
+    if from_environment.get("gres_per_job") == job.spec.request.gres_per_job and "ntasks_per_gpu" not in explicit:
         dropped.add("gres_per_job")
+    dropped |= overridden_alternatives(explicit, (MEMORY_FIELDS, CPU_FIELDS, SHARING_FIELDS))
+    dropped |= _overridden_gpu_counts(from_environment, explicit)
+    dropped |= _overridden_task_counts(from_environment, explicit, job)
 
-    if "gres_per_job" in explicit or "gpus_per_node" in explicit or has_gpus_in_gres(explicit):
-        dropped.update(_GPU_COUNTS)
-
-    if "ntasks" in explicit:
-        dropped.add("ntasks_per_node")
-    elif "ntasks_per_node" in explicit or ("min_nodes" in explicit and "ntasks_per_node" in from_environment):
-        dropped.add("ntasks")
-
-    inherited = without_overridden(from_environment, explicit)
+    inherited = dict(from_environment)
     if explicit.get("distribution") == "arbitrary":
         dropped.add("ntasks")  # the host list gives the count
     elif from_environment.get("distribution") == "arbitrary" and "distribution" not in explicit:
@@ -51,6 +51,44 @@ def inherit_options(from_environment: Options, explicit: Options, job: Job, has_
 
     kept = {name: value for name, value in inherited.items() if name not in dropped}
     return {**kept, **explicit}
+
+
+def _overridden_gpu_counts(from_environment: Options, explicit: Options) -> set[str]:
+    """The inherited options that would give another number of GPUs than the step's own."""
+    own_gpus = _gpus_of_whole_step(explicit)
+    if not own_gpus:
+        has_tasks_per_gpu = "ntasks_per_gpu" in explicit or "ntasks_per_gpu" in from_environment
+        follow_from_tasks = has_tasks_per_gpu and "ntasks" in explicit
+        return {"gres_per_job", "gpus_per_node"} if follow_from_tasks else set()
+    per_task = [item.count for item in from_environment.get("gres_per_task", ()) if item.name == GPU]
+    amounts = [item.count for item in own_gpus]
+    if min(amounts + per_task) < 1:  # no GPU, or a fraction of one
+        return set(_GPU_COUNTS)
+    if "gres_per_job" not in explicit:
+        return {"gres_per_job"}
+    tasks = explicit.get("ntasks") or from_environment.get("ntasks", 1)
+    if sum(amounts) < tasks * sum(per_task) and "ntasks_per_gpu" not in explicit:
+        return {"gpus_per_node", "gres_per_task", "tres_per_task"}
+    return {"gpus_per_node"}
+
+
+def _overridden_task_counts(from_environment: Options, explicit: Options, job: Job) -> set[str]:
+    """The inherited options that would give another number of tasks than the step's own."""
+    if "ntasks_per_gpu" in explicit:
+        return {"ntasks"} if _gpus_of_whole_step(explicit) else set()
+    if "ntasks" in explicit:
+        return {"ntasks_per_node"}
+    if "ntasks_per_node" in explicit or ("ntasks_per_gpu" in from_environment and _gpus_of_whole_step(explicit)):
+        return {"ntasks"}
+    if "ntasks_per_node" in from_environment and 0 < explicit.get("min_nodes", 0) <= len(job.placement):
+        return {"ntasks"}
+    return set()
+
+
+def _gpus_of_whole_step(options: Options) -> list[Gres]:
+    """What --gpus, --gpus-per-node and --gres say of GPUs."""
+    lists = (options.get(name, ()) for name in ("gres_per_job", "gpus_per_node", "gres_per_node"))
+    return [item for items in lists for item in items if item.name == GPU]
 
 
 def request_in_own_job(request: ResourceRequest, job: Job) -> ResourceRequest:
@@ -80,7 +118,7 @@ def request_from_relative_node(request: ResourceRequest, job: Job, relative: int
 
 def is_exact(request: ResourceRequest, asked_for_exact: bool, own_job: bool) -> bool:
     """Whether the step gets only the CPUs that it asks for. Otherwise it inherits all the job's CPUs on its nodes."""
-    if request.cpus_per_task or request.cpus_per_gpu or request.threads_per_core:
+    if request.cpus_per_task or request.cpus_per_gpu:
         return True
     has_task_count = request.ntasks or request.ntasks_per_node
     if own_job and request.exclusive == "NODE" and not has_task_count:

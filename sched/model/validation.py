@@ -1,14 +1,13 @@
 """The rules that a resource request must keep on any cluster: which options exclude each other, and which must agree.
 
 Admission applies them to every new job and step, whatever client sent it. The commands call the same functions first,
-so that a mistake is reported in Slurm's words without an RPC. The rules that depend on the cluster are in
-policy/admission.py.
+so that a mistake is reported in Slurm's words without an RPC. The rules for counts of GRES are in
+gres_counts.py, and those that depend on the cluster in policy/admission.py.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from batchyard.conf.records import Amount, Gres
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.resources import ResourceRequest
 
@@ -16,16 +15,17 @@ from batchyard.sched.model.resources import ResourceRequest
 Options = Mapping[str, Any]
 
 MEMORY_FIELDS = ("mem_per_node", "mem_per_cpu", "mem_per_gpu")
-_CPU_FIELDS = ("cpus_per_task", "cpus_per_gpu")
+CPU_FIELDS = ("cpus_per_task", "cpus_per_gpu")
+SHARING_FIELDS = ("exclusive", "oversubscribe")
 
 # A request may set one field of each group.
 MUTUALLY_EXCLUSIVE = {
     MEMORY_FIELDS: "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.",
-    _CPU_FIELDS: "--cpus-per-task, --tres-per-task=cpu:#, and --cpus-per-gpu are mutually exclusive",
+    CPU_FIELDS: "--cpus-per-task, --tres-per-task=cpu:#, and --cpus-per-gpu are mutually exclusive",
     ("ntasks_per_gpu", "gres_per_task"): "--gpus-per-task is mutually exclusive with --ntasks-per-gpu",
     ("ntasks_per_gpu", "gres_per_socket"): "--gpus-per-socket is mutually exclusive with --ntasks-per-gpu",
     ("ntasks_per_gpu", "ntasks_per_node"): "--ntasks-per-node is mutually exclusive with --ntasks-per-gpu",
-    ("exclusive", "oversubscribe"): "--exclusive and --oversubscribe options are mutually exclusive",
+    SHARING_FIELDS: "--exclusive and --oversubscribe options are mutually exclusive",
 }
 
 
@@ -46,56 +46,20 @@ def check_exclusive_options(request: ResourceRequest) -> None:
 
 def without_overridden(from_environment: Options, explicit: Options) -> dict[str, Any]:
     """Drops the options of the environment that an explicit option excludes."""
-    overridden: set[str] = set()
-    for group in MUTUALLY_EXCLUSIVE:
-        if explicit.keys() & group:
-            overridden.update(name for name in group if name not in explicit)
+    overridden = overridden_alternatives(explicit, MUTUALLY_EXCLUSIVE)
     if has_gpus_in_gres(explicit):
         overridden.add("gpus_per_node")
     return {name: value for name, value in from_environment.items() if name not in overridden}
 
 
+def overridden_alternatives(explicit: Options, groups: Iterable[tuple[str, ...]]) -> set[str]:
+    """The other fields of each group from which one is set explicitly."""
+    return {name for group in groups if explicit.keys() & group for name in group if name not in explicit}
+
+
 def has_gpus_in_gres(options: Options) -> bool:
     """Whether --gres names GPUs."""
     return any(item.name == "gpu" for item in options.get("gres_per_node", ()))
-
-
-def check_gres_counts(request: ResourceRequest) -> None:
-    """A job's counts per job, node, socket and task must agree, and must determine how much it needs."""
-    for total in reversed(request.gres_per_job):
-        if total.count:
-            _check_gres_total(request, total)
-    if any(item.count for item in request.gres_per_task) and not _allows_gres_per_task(request):
-        raise InvalidRequest(
-            "Failed to validate job spec. "
-            "--gpus-per-task or --tres-per-task used without either --gpus or -n/--ntasks is not allowed."
-        )
-    if any(item.count for item in request.gres_per_socket) and not request.sockets_per_node:
-        raise InvalidRequest(
-            "Failed to validate job spec. --gpus-per-socket option requires --sockets-per-node specification."
-        )
-
-
-def _check_gres_total(request: ResourceRequest, total: Gres) -> None:
-    per_node = _count_of(total.name, request.gres_per_node)
-    per_task = _count_of(total.name, request.gres_per_task)
-    min_on_each_node = min(1, total.count, per_node or 1, per_task or 1)  # below 1 for a fraction of a GPU
-    if total.count < request.min_nodes * min_on_each_node:
-        raise InvalidRequest("Failed to validate job spec, --gpus < -N")
-    if (per_node and total.count % per_node) or (per_task and total.count % per_task):
-        raise InvalidRequest(
-            "Failed to validate job spec, --gpus is not a multiple of --gpus-per-node or --gpus-per-task"
-        )
-
-
-def _count_of(name: str, items: tuple[Gres, ...]) -> Amount:
-    return sum(item.count for item in items if item.name == name)
-
-
-def _allows_gres_per_task(request: ResourceRequest) -> bool:
-    if request.ntasks or request.gres_per_job or request.ntasks_per_node or request.ntasks_per_socket:
-        return True
-    return 0 < request.min_nodes == request.max_nodes
 
 
 def check_segment_size(request: ResourceRequest) -> None:

@@ -2,8 +2,8 @@
 
 `admit` runs at submission and again when a pending job is updated. Its stages, in order:
 
-1. The options of a new job must agree with each other (model/validation.py).
-2. The request must be well formed, and name only nodes, features and resources that exist (`check_request`).
+1. The request must be well formed, and name only nodes, features and resources that exist (`check_request`).
+2. The options of a new job must agree with each other (model/validation.py and model/gres_counts.py).
 3. Each subsystem checks its part and fills in its defaults: account, QOS, reservation and limits.
 4. The partitions must take the job, and it must fit their nodes when those are idle.
 5. The cluster's defaults for a batch job are filled in.
@@ -28,7 +28,7 @@ from batchyard.conf.values.sizes import DECIMALS, format_amount
 from batchyard.conf.values.times import MAX_TIMESTAMP
 from batchyard.sched.allocator.failure import CPUS, MEMORY, NODES, TASKS, FitFailure, describe_failure
 from batchyard.sched.allocator.fit import fit
-from batchyard.sched.model import validation
+from batchyard.sched.model import gres_counts, validation
 from batchyard.sched.model.filenames import DEV_NULL
 from batchyard.sched.model.job import Identity, Job, JobKind, JobSpec
 from batchyard.sched.model.replies import (
@@ -69,9 +69,9 @@ def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, held: bool, job
     A held job is not checked against the nodes, so that it can be updated before it is released.
     """
     spec = replace(spec, request=topology.with_hostlist_functions_expanded(cluster, spec.request))
+    check_request(cluster, spec)
     if job is None:
         _check_new_job_options(spec.request)
-    check_request(cluster, spec)
     _check_job_options(cluster, spec)
 
     if spec.reservation and not spec.partitions:
@@ -98,6 +98,10 @@ def admit_step(cluster: ClusterState, spec: StepSpec) -> None:
     except validation.InvalidRequest as error:
         raise Refused(BAD_ARGUMENT, str(error)) from None
     check_request(cluster, spec)
+    try:
+        gres_counts.check_step_gres_counts(spec.request)
+    except validation.InvalidRequest as error:
+        raise Refused(BAD_GRES, str(error)) from None
 
 
 def _check_new_job_options(request: ResourceRequest) -> None:
@@ -107,9 +111,13 @@ def _check_new_job_options(request: ResourceRequest) -> None:
     except validation.InvalidRequest as error:
         raise Refused(BAD_ARGUMENT, str(error)) from None
     try:
-        validation.check_gres_counts(request)
+        gres_counts.check_gres_counts(request)
     except validation.InvalidRequest as error:
         raise Refused(BAD_GRES, str(error)) from None
+    try:
+        gres_counts.check_task_count(request)
+    except validation.InvalidRequest as error:
+        raise Refused(NOT_AVAILABLE, str(error)) from None
 
 
 def _check_job_options(cluster: ClusterState, spec: JobSpec) -> None:

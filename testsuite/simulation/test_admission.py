@@ -23,8 +23,8 @@ BAD_GPU_COUNTS = [
     ({"gres_per_socket": gpu(1)}, "requires --sockets-per-node"),
     ({"gres_per_task": gpu(1)}, "used without either --gpus or -n/--ntasks"),
     ({"gres_per_job": gpu(1), "min_nodes": 2}, "--gpus < -N"),
-    ({"gres_per_job": gpu(3), "gres_per_node": gpu(2)}, "--gpus is not a multiple"),
-    ({"gres_per_job": gpu(3), "gres_per_task": gpu(2)}, "--gpus is not a multiple"),
+    ({"gres_per_job": gpu(3), "gres_per_node": gpu(2)}, "--gpus is not multiple"),
+    ({"gres_per_job": gpu(3), "gres_per_task": gpu(2)}, "--gpus not multiple"),
 ]
 BAD_JOBS = [(BAD_ARGUMENT, *case) for case in EXCLUSIVE_OPTIONS] + [(BAD_GRES, *case) for case in BAD_GPU_COUNTS]
 
