@@ -7,7 +7,7 @@ from importlib import import_module
 
 from batchyard.cli.common.console import Console
 from batchyard.client.errors import Failure
-from batchyard.client.options import UsageError
+from batchyard.client.options import BAD_OPTION_STATUS, UsageError
 from batchyard.sched.model.replies import Refused
 
 # Each module has `main(argv, console) -> int`; those of Slurm's commands also have their table, `COMMAND`.
@@ -79,9 +79,9 @@ def _report_failure(failure: Failure, console: Console) -> int:
         console.say(_shorten(line), failure.level)
     if isinstance(failure, UsageError):
         console.say_unprefixed(f'Try "{console.program} --help" for more information')
-    if failure.status == 1 and console.program in _COMMANDS_WITH_EXIT_ERROR:
-        return _slurm_exit_error() or failure.status
-    return failure.status
+    if console.program not in _COMMANDS_WITH_EXIT_ERROR or failure.status not in (1, BAD_OPTION_STATUS):
+        return failure.status
+    return _slurm_exit_error() or (BAD_OPTION_STATUS if isinstance(failure, UsageError) else failure.status)
 
 
 def _shorten(line: str) -> str:

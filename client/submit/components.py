@@ -24,8 +24,8 @@ _PROPAGATED = _names("""
 """)
 # These are about the command as a whole, in whichever component they stand.
 _OF_WHOLE_COMMAND = _names("""
-    bell disable-status epilog export-file get-user-env help ignore-pbs ignore-signals immediate jobid kill-command
-    mpi no-bell no-shell notify parsable prolog pty quiet quit-on-interrupt snapshot test-only usage verbose version
+    bell disable-status epilog export-file get-user-env gid help ignore-pbs ignore-signals immediate jobid kill-command
+    mpi no-bell no-shell notify parsable prolog pty quiet quit-on-interrupt snapshot test-only uid usage verbose version
     wait wait-all-nodes wrap x11
 """)
 _OTHER_MEMORY_OPTIONS = ("mem-per-cpu", "mem-per-gpu")

@@ -21,12 +21,14 @@ and then by name, where they apply:
     has_opposite    another flag undoes this one, and so does its own variable if that says no
     implicit_value  the value may be left out, and is then this
     accumulates     the option may be repeated, and all its values count
+    has_value_help  `help` as its value lists the others
     takes_context   the parser also gets the SubmitContext, such as to read a file
 """
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from string import digits
 from typing import Any
 
@@ -34,6 +36,7 @@ from batchyard.client import values
 from batchyard.client.options import Option, OptionTable, OptionValues, help_options
 from batchyard.client.submit import container, notify, parsers, retry, task_options
 from batchyard.client.submit.parsers import RecordFields
+from batchyard.client.submit.value_errors import complaint_about
 from batchyard.conf.records import LOG_LEVELS
 from batchyard.sched.model.container import ENGINES
 from batchyard.sched.model.resources import PLACEMENT_TYPES
@@ -62,6 +65,7 @@ def _option(
 ) -> JobOption:
     letter, _, long_form = spelling.rpartition(",")
     name, _, metavar = long_form.partition("=")
+    attributes["complaint"] = complaint_about(name)
     return JobOption(name, letter, metavar, help, parse, variables=tuple(variables.split()), field=field, **attributes)
 
 
@@ -95,7 +99,7 @@ _TASKS_CPUS_AND_MEMORY = (
     _option("ntasks-per-core=n", "ntasks_per_core", parsers.count, "most tasks on one core", "SLURM_NTASKS_PER_CORE"),
     _option("mincpus=n", "min_cpus", parsers.count, "least CPUs on each node", job_only=True),
     _option("mem=MB", "mem_per_node", parsers.memory, "memory on each node; 0 is all of it", "*MEM_PER_NODE"),
-    _option("mem-bind=type", "mem_bind", task_options.memory_binding, "[verbose,][prefer,]none, local, rank, map_mem:list or mask_mem:list", "*MEM_BIND", aliases=("mem_bind",), takes_context=True),
+    _option("mem-bind=type", "mem_bind", task_options.memory_binding, "[verbose,][prefer,]none, local, rank, map_mem:list or mask_mem:list", "*MEM_BIND", aliases=("mem_bind",), takes_context=True, has_value_help=True),
     _option("oom-kill-step=0|1", "oom_kill_step", values.parse_boolean, "kill the whole step when one of its processes runs out of memory", "SLURM_OOMKILLSTEP SLURM_OOM_KILL_STEP", implicit_value="1"),
     _option("mem-per-cpu=MB", "mem_per_cpu", parsers.memory, "memory for each CPU", "*MEM_PER_CPU"),
     _option("tmp=MB", "tmp_disk", parsers.memory, "least temporary disk on each node", job_only=True),
@@ -103,7 +107,7 @@ _TASKS_CPUS_AND_MEMORY = (
     _option("cores-per-socket=C", "cores_per_socket", parsers.count, "only nodes with this many cores in a socket"),
     _option("threads-per-core=T", "threads_per_core", parsers.count, "threads to use in each core", "*THREADS_PER_CORE"),
     _option("B,extra-node-info=S[:C[:T]]", "", parsers.extra_node_info, "the three options above, in one"),
-    _option("hint=type", "", parsers.hint, "compute_bound, memory_bound, multithread or nomultithread", "*HINT SLURM_HINT"),
+    _option("hint=type", "", parsers.hint, "compute_bound, memory_bound, multithread or nomultithread", "*HINT SLURM_HINT", has_value_help=True),
     _option("m,distribution=type", "", parsers.distribution, "over nodes[:sockets[:cores]][,pack], as in block:cyclic; or plane=size, or arbitrary", "SBATCH_DISTRIBUTION SLURM_DISTRIBUTION", takes_context=True),
     _option("exclusive=user", "", parsers.exclusive, "share no node with other jobs, or with other users; for a step, --exact", "*EXCLUSIVE", implicit_value=""),
     _flag("O,overcommit", "overcommit", "allow more tasks than CPUs", "*OVERCOMMIT"),
@@ -113,7 +117,7 @@ _GPUS = (
     _option("gpus-per-node=n", "gpus_per_node", parsers.gpus, "GPUs on each node", "*GPUS_PER_NODE"),
     _option("gpus-per-socket=n", "gres_per_socket", parsers.gpus, "GPUs for each socket"),
     _option("gpus-per-task=n", "gres_per_task", parsers.gpus, "GPUs for each task, which sees only its own", "*GPUS_PER_TASK"),
-    _option("gres=list", "", parsers.gres, "generic resources on each node, as name[:type][:count]", "SLURM_STEP_GRES *GRES"),
+    _option("gres=list", "", parsers.gres, "generic resources on each node, as name[:type][:count]", "SLURM_STEP_GRES *GRES", has_value_help=True),
     _option("tres-per-task=list", "", parsers.tres_per_task, "resources for each task, as in cpu=4,gres/gpu=1", "*TRES_PER_TASK"),
     _option("cpus-per-gpu=n", "cpus_per_gpu", parsers.positive, "CPUs for each GPU", "*CPUS_PER_GPU"),
     _option("mem-per-gpu=MB", "mem_per_gpu", parsers.memory, "memory for each GPU", "*MEM_PER_GPU"),
@@ -139,6 +143,7 @@ _NODE_CHOICE = (
     _option("segment=size", "segment_size", parsers.count, "take nodes in segments of this size, each within a block", "*SEGMENT_SIZE SRUN_SEGMENT_SIZE", job_only=True),
     _flag("spread-segments", "spread_segments", "put no two segments in one base block", job_only=True),
     _flag("consolidate-segments", "consolidate_segments", "put all segments in one larger block", job_only=True),
+    _option("switch-wait=time", "switch_wait", parsers.seconds, "only how long to wait for that", "*WAIT4SWITCH", is_extension=True, job_only=True),
     _option("reservation=names", "reservation", values.parse_text, "run within this reservation", "*RESERVATION", job_only=True),
     _flag("contiguous", "contiguous", "take nodes that follow one another"),
     _flag("spread-job", "spread", "spread the tasks over as many nodes as possible", "*SPREAD_JOB"),
@@ -153,7 +158,7 @@ _QUEUEING = (
     _option("deadline=time", "deadline", parsers.point_in_time, "give up if the job cannot end before this", job_only=True),
     _option("d,dependency=list", "", parsers.dependency, "wait for other jobs, as in afterok:12", "SLURM_DEPENDENCY", job_only=True),
     _flag("H,hold", "hold", "submit it held", job_only=True),
-    _option("nice=value", "nice", values.parse_integer, "lower the priority by this much (100)", implicit_value="100", job_only=True),
+    _option("nice=value", "nice", parsers.nice, "lower the priority by this much (100)", implicit_value="100", job_only=True),
     _option("priority=value", "priority", parsers.priority, "set the priority (administrators)", job_only=True),
     _option("signal=[B:]sig[@time]", "warning", parsers.warning_signal, "send a signal this many seconds before the time limit", "*SIGNAL", job_only=True),
     _option("mail-type=list", "mail_types", parsers.mail_types, "events to mail about: BEGIN, END, FAIL, ALL and others", job_only=True),
@@ -163,6 +168,8 @@ _QUEUEING = (
     _option("L,licenses=list", "", parsers.licenses, "licences, as name[:count] joined by , (all) or | (any)", job_only=True),
     _option("wckey=key", "wckey", values.parse_text, "workload key to record the job under", "*WCKEY", job_only=True),
     _option("comment=text", "comment", values.parse_text, "any text", job_only=True),
+    _option("network=text", "network", values.parse_text, "recorded, and passed on as SLURM_NETWORK", "*NETWORK"),
+    _option("acctg-freq=task=secs", "sample_interval", parsers.sample_interval, "sample the tasks' use this often", "*ACCTG_FREQ", takes_context=True),
     _option("extra=text", "extra", values.parse_text, "any further text", job_only=True),
     _option("D,chdir=directory", "work_dir", parsers.path, "working directory", "SLURM_REMOTE_CWD SLURM_WORKING_DIR"),
     _option("M,clusters=names", "clusters", values.parse_list, "this cluster's name, or all", "*CLUSTERS SLURM_CLUSTERS", aliases=("cluster",)),
@@ -214,6 +221,9 @@ _FOR_SBATCH = (
     _option("kill-on-invalid-dep=yes|no", "kill_on_invalid_dependency", values.parse_boolean, "cancel it if a dependency can never be met", commands=[SBATCH]),
     _option("export-file=file", "", parsers.path_or_descriptor, "file or descriptor with the environment, separated by NULs", commands=[SBATCH]),
     _option("get-user-env=mode", "", str, "start from a login environment", "*GET_USER_ENV", commands=[SBATCH], implicit_value=""),
+    _option("batch=list", "batch_features", parsers.constraint, "run the script on a node with these of the --constraint's features", "*BATCH", commands=[SBATCH]),
+    _option("uid=user", "", parsers.user, "submit as this user (root only)", commands=[SBATCH]),
+    _option("gid=group", "", parsers.group, "submit with this group (root only)", commands=[SBATCH]),
     _flag("ignore-pbs", "", "ignore #PBS and #BSUB lines", "*IGNORE_PBS", commands=[SBATCH]),
     _option("wait-all-nodes=0|1", "", values.parse_boolean, "as if 1: a job starts only when all its nodes are ready", "*WAIT_ALL_NODES", commands=[SBATCH, SALLOC]),
 )
@@ -241,7 +251,7 @@ _FOR_SRUN = (
     _option("bcast-exclude=dirs", "", task_options.excluded_directories, "send no library from these directories; or NONE", "*BCAST_EXCLUDE", commands=[SRUN]),
     _option("send-libs=yes|no", "", values.parse_boolean, "with --bcast, also copy the shared libraries", "*SEND_LIBS", commands=[SRUN], implicit_value="yes"),
     _option("compress=type", "", task_options.compression, "with --bcast, compress on the way: lz4 or none", "*COMPRESS", commands=[SRUN], implicit_value=""),
-    _option("cpu-bind=type", "cpu_bind", parsers.cpu_bind, "[verbose,]none, threads, cores, sockets, ldoms, map_cpu:list, mask_cpu:list, map_ldom:list or mask_ldom:list", "*CPU_BIND", commands=[SRUN], aliases=("cpu_bind",)),
+    _option("cpu-bind=type", "cpu_bind", parsers.cpu_bind, "[verbose,]none, threads, cores, sockets, ldoms, map_cpu:list, mask_cpu:list, map_ldom:list or mask_ldom:list", "*CPU_BIND", commands=[SRUN], aliases=("cpu_bind",), has_value_help=True),
     _option("K,kill-on-bad-exit=0|1", "kill_on_bad_exit", parsers.number_or_boolean, "end the step when any task fails", "*KILL_BAD_EXIT", commands=[SRUN], implicit_value="1"),
     _option("W,wait=secs", "wait", parsers.count, "end the step this long after its first task ends", "*WAIT", commands=[SRUN]),
     _flag("wait-for-children", "wait_for_children", "a task ends only when all its processes have", commands=[SRUN]),
@@ -258,11 +268,10 @@ _FOR_SRUN = (
     _option("task-epilog=program", "task_epilog", parsers.path, "run this after each task", "*TASK_EPILOG", commands=[SRUN]),
 )
 _NO_EFFECT = (
-    _no_effect("acctg-freq=spec", "use is sampled as JobAcctGatherFrequency says", "*ACCTG_FREQ"),
     _no_effect("profile=type", "only totals and peaks of use are kept", "*PROFILE"),
     _no_effect("cpu-freq=spec", "CPU clocks are left as they are", "SLURM_CPU_FREQ_REQ"),
     _no_effect("mem-update=spec", "limits are fixed at a step's start"),
-    _no_effect("network=type", "there is nothing here for it to choose", "*NETWORK"),
+    _no_effect("mcs-label=label", "there are no MCS labels"),
     _no_effect("delay-boot=minutes", "nodes are not rebooted", "*DELAY_BOOT"),
     _no_effect("S,core-spec=n", "no cores are set aside", "*CORE_SPEC"),
     _no_effect("thread-spec=n", "no cores are set aside", "*THREAD_SPEC"),
@@ -280,29 +289,25 @@ _REFUSED = (
     _unimplemented("container-save=path", "PYXIS_CONTAINER_SAVE", refused="--container-name keeps a container on its node", is_extension=True),
     _unimplemented("container-unshare=list", "PYXIS_CONTAINER_UNSHARE", refused="a container shares its node's network, IPC and host name", is_extension=True),
     _refused("resources=list", "use --licenses"),
-    _refused("mcs-label=label", "there are no MCS labels"),
     _refused("resv-ports[=count]", "ports are not reserved", "SLURM_RESV_PORTS"),
     _refused("reboot", "nodes are not rebooted"),
-    _refused("uid=user", "submit as that user, for example with sudo -u", commands=[SBATCH]),
-    _refused("gid=group", "submit as that user, for example with sudo -u", commands=[SBATCH]),
-    _refused("batch=list", "the script always runs on the job's first node", "*BATCH", commands=[SBATCH]),
     _refused("Z,no-allocate", "every step needs an allocation", commands=[SRUN]),
 )
 # fmt: on
 
-JOB_OPTIONS = (
-    *_TASKS_CPUS_AND_MEMORY,
-    *_GPUS,
-    *_NODE_CHOICE,
-    *_QUEUEING,
-    *_STREAMS_AND_ENVIRONMENT,
-    *_CONTAINERS,
-    *_FOR_SBATCH,
-    *_FOR_SALLOC,
-    *_FOR_SRUN,
-    *_NO_EFFECT,
-    *_REFUSED,
-)
+_BY_HEADING = {
+    "Consumable resources": _TASKS_CPUS_AND_MEMORY,
+    "GPU scheduling options": _GPUS,
+    "Constraint options": _NODE_CHOICE,
+    "Queueing options": _QUEUEING,
+    "Streams and environment": _STREAMS_AND_ENVIRONMENT,
+    "Container options": _CONTAINERS,
+    "Batch options": _FOR_SBATCH,
+    "Allocation options": _FOR_SALLOC,
+    "Parallel run options": _FOR_SRUN,
+}
+JOB_OPTIONS = (*chain(*_BY_HEADING.values()), *_NO_EFFECT, *_REFUSED)
+HELP_HEADINGS = {option.name: heading for heading, options in _BY_HEADING.items() for option in options}
 
 
 def options_of(command: str) -> tuple[Option, ...]:

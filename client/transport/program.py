@@ -71,6 +71,7 @@ class Program(Record, frozen=True):
     wait_for_children: bool = False
     slurmd_debug: str = ""  # the level up to which the supervisors' log goes to the step's stderr
     x11: X11Display | None = None
+    sample_interval: int | None = None  # --acctg-freq; None takes the job's
     task_prolog: bytes = b""
     task_epilog: bytes = b""
     job_variables: dict[str, str] = {}  # in a heterogeneous job, these replace those of the step's own component

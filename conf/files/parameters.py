@@ -43,7 +43,7 @@ LAUNCH = {
     ),
     "lustre_no_flush": harmless("no cache is flushed"),
     "mpir_use_nodeaddr": harmless("srun has no table for parallel debuggers"),
-    "test_exec": harmless("a missing program is reported by the node instead"),
+    "test_exec": WORKS,
     "ulimit_pam_adopt": harmless("no login is adopted into a job"),
     "cray_net_exclusive": loss("jobs share the network's resources"),
     "disable_send_gids": loss("a job has the groups of its submitter, and not those that the node knows"),

@@ -17,6 +17,7 @@ _OF_WHOLE_JOB = frozenset(
     {
         "SLURM_CLUSTER_NAME",
         "SLURM_JOB_GID",
+        "SLURM_JOB_GROUP",
         "SLURM_JOB_START_TIME",
         "SLURM_JOB_UID",
         "SLURM_JOB_USER",

@@ -180,6 +180,9 @@ class JobSpec(Record, frozen=True):
     comment: str = ""
     admin_comment: str = ""
     extra: str = ""
+    network: str = ""
+    batch_features: str = ""  # --batch: a constraint on the node that runs the script
+    sample_interval: Count | None = None  # --acctg-freq; None leaves it to JobAcctGatherFrequency, and 0 is never
     no_kill: bool = False
     oversubscribe: bool = False
     switch_wait: Count | None = None  # how long the job waits for nodes under few enough switches
@@ -295,6 +298,7 @@ class Job(Struct, omit_defaults=True, gc=False):
     licenses: tuple[Gres, ...] = ()  # those that it was given
     exclusive: str = "NO"  # this and the next are as node_access.py gave them when it started
     oversubscribe: str = "NO"
+    chosen_batch_host: str = ""  # the node that --batch chose for its script, if any
     backfilled: bool = False
     awaiting_prolog: bool = field(name="starting", default=False)  # it has its nodes, and its prologs have not ended
     configuring: bool = False  # its prologs have not begun, since some of its nodes are still powering up
@@ -419,6 +423,11 @@ class Job(Struct, omit_defaults=True, gc=False):
         if not self.leaving_nodes:
             return self.placement
         return self.placement + tuple(leaving.allocated for leaving in self.leaving_nodes)
+
+    @property
+    def batch_host(self) -> str:
+        """The node that runs its script; empty until it starts."""
+        return self.chosen_batch_host or (self.placement[0].node if self.placement else "")
 
     @property
     def priority(self) -> int:

@@ -15,6 +15,7 @@ What acts on the verdicts is in lifecycle/ and above, and what they are based on
     sched_classes        a request in a partition: the nodes that could take it, and by which rules
     selectors            --select, and its fallbacks
     topology             --switches
+    batch_host           --batch: which of a job's nodes runs its script
     oversubscribe        which jobs may share a node or a CPU
 
   Limits
