@@ -94,7 +94,8 @@ SCHEDULER = {
         "bf_max_job_assoc bf_max_job_part bf_max_job_user bf_max_job_user_part",
         harmless("backfill tries only one of the jobs that are alike"),
     ),
-    **same_support("disable_hetjob_steps enable_hetjob_steps whole_hetjob", WORKS),
+    **same_support("disable_hetjob_steps whole_hetjob", WORKS),
+    "enable_hetjob_steps": harmless("that is the default"),
     **same_support(
         "bf_hetjob_immediate bf_hetjob_prio",
         harmless("a heterogeneous job starts as soon as it fits, and has the lowest priority among its components"),
