@@ -15,9 +15,10 @@ from batchyard.client.views.context import group_name, user_name
 from batchyard.client.views.escaping import printable
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import parse_duration, parse_seconds
-from batchyard.sched.model.replies import Done, Refused
+from batchyard.sched.model.replies import Done
 from batchyard.sched.model.reservations import (
     RESERVATION_FLAGS,
+    UNLIMITED_DURATION,
     Counts,
     CreateReservation,
     DeleteReservation,
@@ -28,7 +29,6 @@ from batchyard.sched.model.reservations import (
 
 Fields = dict[str, Any]  # new values by field of ReservationChanges
 
-_UNLIMITED_DURATION = 365 * 86400  # what UNLIMITED stands for
 # Each word for a flag, and the flag.
 _FLAGS = {flag: flag for flag in RESERVATION_FLAGS} | {
     "MAINTENANCE": "MAINT",
@@ -53,12 +53,12 @@ def _parse_duration(value: str) -> int:
     """Unlike in a time limit, zero is no time at all."""
     if re.fullmatch(r"0[-:0]*", value):
         return 0
-    return parse_duration(value) or _UNLIMITED_DURATION
+    return parse_duration(value) or UNLIMITED_DURATION
 
 
 def _parse_delay(value: str) -> int:
-    """The same, but an empty or unlimited value is no delay."""
-    return _parse_duration(value) if value and parse_seconds(value) else 0
+    """A delay keeps its seconds, as in Slurm. An empty value is no delay."""
+    return parse_seconds(value) if value else 0
 
 
 def _split_sign(word: str, default_sign: str) -> tuple[str, str]:
@@ -98,11 +98,18 @@ def _parse_flags(value: str, key_sign: str) -> Fields:
         abbreviation, equals, delay = word.partition("=")
         name = match_abbreviation(abbreviation, _FLAGS)
         if not name or (equals and name != "PURGE_COMP"):
-            raise ValueError(f"{word} is not a flag")
+            raise Failure(f"Error parsing flags {value}: {word} is not a flag")
         fields["flags"] += (sign + _FLAGS[name],)
         if equals:
             fields["purge_after"] = _parse_delay(delay)
     return fields
+
+
+def _parse_signed_duration(value: str, key_sign: str) -> Fields:
+    seconds = _parse_duration(value)
+    if not key_sign:
+        return {"duration": seconds}
+    return {"duration_change": seconds if key_sign == "+" else -seconds}
 
 
 def _parse_licenses(value: str) -> Counts:
@@ -133,11 +140,12 @@ def _parse_tres(value: str, per_node: bool) -> Fields:
     return fields
 
 
-# These keys also take += and -=, so their parsers get the value and that sign. Each item goes to the controller with
-# its sign before it. Where an abbreviation fits several keys, the first in these two tables counts.
-_LIST_KEYS: dict[str, Callable[[str, str], Fields]] = {
+# These keys also take += and -=, so their parsers get the value and that sign. Each item of a list goes to the
+# controller with its sign before it. Where an abbreviation fits several keys, the first in these two tables counts.
+_SIGNED_KEYS: dict[str, Callable[[str, str], Fields]] = {
     "Accounts": _name_list_parser("accounts", str.lower),
     "AllowedPartitions": _name_list_parser("partitions"),
+    "Duration": _parse_signed_duration,
     "Flags": _parse_flags,
     "Groups": _name_list_parser("groups", lambda name: group_name(parse_groups(name)[0])),
     "Nodes": _parse_nodes,
@@ -148,7 +156,6 @@ _LIST_KEYS: dict[str, Callable[[str, str], Fields]] = {
 _PLAIN_KEYS: dict[str, Callable[[str], Fields]] = {
     "CoreCnt": lambda value: {"cores": _parse_count(value)},
     "Comment": lambda value: {"comment": parse_text(value)},
-    "Duration": lambda value: {"duration": _parse_duration(value)},
     "EndTime": lambda value: {"end": parsers.point_in_time(value)},
     "Features": lambda value: {"features": parsers.constraint(value)},
     "Licenses": lambda value: {"licenses": _parse_licenses(value)},
@@ -165,13 +172,13 @@ _PLAIN_KEYS: dict[str, Callable[[str], Fields]] = {
 
 def _parse_pair(key: str, value: str) -> Fields:
     sign = key[-1] if key.endswith(("+", "-")) else ""
-    name = match_abbreviation(key.removesuffix(sign), [*_LIST_KEYS, *_PLAIN_KEYS, "BurstBuffer"])
+    name = match_abbreviation(key.removesuffix(sign), [*_SIGNED_KEYS, *_PLAIN_KEYS, "BurstBuffer"])
     if name == "BurstBuffer":
         raise unsupported(name, query.NO_BURST_BUFFERS)
-    if not name or (sign and name not in _LIST_KEYS):
+    if not name or (sign and name not in _SIGNED_KEYS):
         raise Failure(f"Unknown parameter {key}={value}")
     try:
-        return _LIST_KEYS[name](value, sign) if name in _LIST_KEYS else _PLAIN_KEYS[name](value)
+        return _SIGNED_KEYS[name](value, sign) if name in _SIGNED_KEYS else _PLAIN_KEYS[name](value)
     except ValueError as error:
         raise Failure(f"Invalid {name} value: {error}") from None
 
@@ -212,11 +219,7 @@ def update_reservation(session: ScontrolSession, name: str, pairs: list[KeyValue
         else UpdateReservation(parse_text(name), _parse_changes(pairs))
     )
     with session.reported_as("slurm_update error"):
-        try:
-            session.context().rpc.call(rpc, Done)
-        except Refused as refused:
-            session.console.say_unprefixed(f"Error updating the reservation: {refused.message}")
-            raise
+        session.context().rpc.call(rpc, Done)
     write_lines(["Reservation updated."])
 
 

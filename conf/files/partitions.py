@@ -4,7 +4,7 @@ The core imports this module, so it reads no file.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 
 from msgspec.structs import replace
@@ -67,10 +67,10 @@ def _parse_select_parameters(text: str) -> str:
     return "" if name == "NONE" else name.lower()
 
 
-def _name_list(unset: str, fold_case: Callable[[str], str] = str) -> ValueType:
+def _name_list(unset: str) -> ValueType:
     """A list of groups, accounts or QOS. `unset` is how the empty list is written and shown."""
     return ValueType(
-        lambda text: () if text.upper() == unset.upper() else split_list(fold_case(text)),
+        lambda text: () if text.upper() == unset.upper() else split_list(text),
         lambda names: ",".join(names) or unset,
     )
 
@@ -94,8 +94,8 @@ PARTITION = KeyTable(
     "PartitionName",
     Key("PartitionName", NAME, field="name"),
     Key("AllowGroups", _name_list("ALL"), field="allow_groups"),
-    Key("AllowAccounts", _name_list("ALL", str.lower), field="allow_accounts"),
-    Key("DenyAccounts", _name_list(NULL, str.lower), field="deny_accounts"),
+    Key("AllowAccounts", _name_list("ALL"), field="allow_accounts"),
+    Key("DenyAccounts", _name_list(NULL), field="deny_accounts"),
     Key("AllowQos", _name_list("ALL"), field="allow_qos"),
     Key("DenyQos", _name_list(NULL), field="deny_qos"),
     Key("AllocNodes", _ALLOC_NODES, field="alloc_nodes"),
@@ -392,4 +392,7 @@ def _format_partition(partition: PartitionConf, texts: dict[str, str]) -> tuple[
     for per_cpu_key in ("DefMemPerCPU", "MaxMemPerCPU"):
         if per_cpu_key in shown:  # it stands in place of the key per node, which is otherwise shown as UNLIMITED
             del shown[PARTITION[per_cpu_key].excludes]
+    for allow_key, deny_key in (("AllowAccounts", "DenyAccounts"), ("AllowQos", "DenyQos")):
+        if deny_key in shown:  # only the list that is enforced is shown
+            del shown[allow_key if shown[allow_key] == "ALL" else deny_key]
     return tuple(shown.items())

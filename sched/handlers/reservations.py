@@ -9,7 +9,6 @@ from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import JobState
 from batchyard.sched.model.replies import ACCESS_DENIED, Done, Refused
 from batchyard.sched.model.reservations import (
-    ACCESS_LISTS,
     BAD_RESERVATION,
     CreateReservation,
     DeleteReservation,
@@ -47,9 +46,9 @@ def create_reservation(cluster: ClusterState, event: RpcReceived, rpc: CreateRes
 
 
 def _default_name_prefix(changes: ReservationChanges) -> str:
-    """As in Slurm, a reservation is named after the first user, group or account that it lists."""
-    for field in ACCESS_LISTS:
-        if names := getattr(changes, field):
+    """As in Slurm, a reservation is named after the first account, user or group that it lists."""
+    for names in (changes.accounts, changes.users, changes.groups):
+        if names:
             return str(names[0]).lstrip("+-")
     return "resv"
 
@@ -72,7 +71,7 @@ def delete_reservation(cluster: ClusterState, event: RpcReceived, rpc: DeleteRes
     if not (cluster.auth.is_operator(caller) or (users_may_delete and may_use(cluster, reservation.record, caller))):
         raise Refused(ACCESS_DENIED, "only administrators may do that, or with USER_DELETE the reservation's users")
     if rpc.skip and not reservation.recurrence:
-        raise Refused("Reservation can't be skipped, either it is not recurring or it is floating")
+        raise Refused("Reservation given is not skipable, try deleting instead", "it does not repeat")
     for job in reservation_schedule.jobs_of(cluster, rpc.name):
         if job.active or (job.state is JobState.PENDING and not rpc.skip):
             raise Refused("Requested reservation is in use", "cancel or update its jobs, or give it an EndTime")
@@ -98,4 +97,4 @@ def _reservation_info(cluster: ClusterState, reservation: ResolvedReservation) -
         cpus += node_cpus
         cores += node_cpus // node_class.threads
     record = replace(reservation.record, start=reservation.start_time(now), end=reservation.end_time(now))
-    return ReservationInfo(record, reservation.is_active(now), cores, cpus)
+    return ReservationInfo(record, record.start <= now < record.end, cores, cpus)

@@ -22,7 +22,7 @@ from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.events import LogEvent
 from batchyard.sched.model.job import USER_HOLD, Identity, Job, JobSpec, JobState
 from batchyard.sched.model.reasons import PendingReason
-from batchyard.sched.model.reservations import Reservation
+from batchyard.sched.model.reservations import FOLLOWING_FLAGS, Reservation
 from batchyard.sched.policy import reservation_access, reservation_nodes
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import Blocked, JobClass
@@ -69,7 +69,7 @@ class ReservationSubsystem(Subsystem):
         manager = self._manager
         manager.cache = ReservationCache()
         for name, old in manager.by_name.items():
-            if "ALL_NODES" in old.flags:
+            if old.flags & FOLLOWING_FLAGS:
                 nodes = reservation_nodes.all_nodes(cluster, old.record)
             else:
                 nodes = node_table.bitmap_of(old.record.nodes)

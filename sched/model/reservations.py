@@ -10,6 +10,8 @@ from batchyard.sched.model.resources import Count, Placement
 
 BAD_RESERVATION = "Requested reservation is invalid"
 
+UNLIMITED_DURATION = 365 * 86400  # what Duration=UNLIMITED stands for
+
 RESERVATION_FLAGS = (  # in the order in which they are shown
     "MAINT",
     "FLEX",
@@ -34,6 +36,7 @@ RESERVATION_FLAGS = (  # in the order in which they are shown
     "USER_DELETE",
     "FORCE_START",
 )
+FOLLOWING_FLAGS = frozenset({"ALL_NODES", "PART_NODES"})  # the nodes follow those of the cluster, or of a partition
 ACCESS_LISTS = ("users", "groups", "accounts", "qos", "partitions")  # the fields that say who may use a reservation
 
 Names = tuple[str, ...]
@@ -78,6 +81,7 @@ class Reservation(StoredEntry, frozen=True, tag="Reservation"):
     purge_after: int = 300  # under PURGE_COMP, how long it may be without jobs
     max_start_delay: int = 0  # how long its jobs may have to wait for those that have borrowed its nodes
     comment: str = ""
+    has_begun: bool = False  # ResvProlog has had its turn in this occurrence, and ResvEpilog has not
 
     @property
     def key(self) -> str:
@@ -111,6 +115,7 @@ class ReservationChanges(Record, frozen=True):
     purge_after: Count | None = None
     max_start_delay: Count | None = None
     comment: str | None = None
+    duration_change: int = 0  # Duration+= and Duration-=
 
 
 class CreateReservation(Rpc, frozen=True, tag="CreateReservation"):

@@ -3,7 +3,7 @@
 Each rule gives a `PartitionViolation`, which serves both to refuse a submission and as the reason of a job that waits.
 The rules come in three groups, which callers check in this order:
 
-    access_violation   Who the job belongs to. These are refused whatever EnforcePartLimits says.
+    access_violation   Who the job belongs to. All but AllowGroups refuse whatever EnforcePartLimits says.
     limit_violation    The limits that can be checked without looking at the nodes.
     fit_violation      For a request that fits nowhere in the partition: the limit that is to blame.
 """
@@ -94,19 +94,39 @@ def sched_class_in(cluster: ClusterState, spec: JobSpec, partition: PartitionCon
     return sched_class_of(cluster, partition.name, spec.request, waived_limits(cluster, spec))
 
 
+def submission_violation(
+    cluster: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity
+) -> PartitionViolation | None:
+    """Check the rules of access and the limits, as far as they refuse a job and do not make it wait."""
+    if cluster.settings.enforce_part_limits == "NO":
+        return _always_refused(cluster, partition, spec, owner)
+    return access_violation(cluster, partition, spec, owner) or limit_violation(cluster, partition, spec)
+
+
 def access_violation(
     cluster: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity
 ) -> PartitionViolation | None:
-    """Check DisableRootJobs, RootOnly, AllowGroups, AllocNodes and MinGpuShare."""
+    return _always_refused(cluster, partition, spec, owner) or _group_violation(cluster, partition, owner)
+
+
+def _group_violation(cluster: ClusterState, partition: PartitionConf, owner: Identity) -> PartitionViolation | None:
+    is_unrestricted = not partition.allow_groups or owner.uid in cluster.auth.superusers
+    if is_unrestricted or not set(partition.allow_groups).isdisjoint(owner.group_names):
+        return None
+    detail = f"partition {partition.name} is for the groups {','.join(partition.allow_groups)}"
+    return _config_violation("User's group not permitted to use this partition", detail)
+
+
+def _always_refused(
+    cluster: ClusterState, partition: PartitionConf, spec: JobSpec, owner: Identity
+) -> PartitionViolation | None:
+    """Check DisableRootJobs, RootOnly, AllocNodes and MinGpuShare."""
     where = f"partition {partition.name}"
     is_superuser = owner.uid in cluster.auth.superusers
     if partition.disable_root_jobs and owner.uid == 0:
         return _config_violation("Invalid user id", f"DisableRootJobs is set for {where}")
     if partition.root_only and not is_superuser:
         return _config_violation(ACCESS_DENIED, f"{where} is for root only")
-    if partition.allow_groups and not is_superuser and set(partition.allow_groups).isdisjoint(owner.group_names):
-        detail = f"{where} is for the groups {','.join(partition.allow_groups)}"
-        return _config_violation("User's group not permitted to use this partition", detail)
     if partition.alloc_nodes and not any(_is_host(cluster, name, spec.submit_host) for name in partition.alloc_nodes):
         return _config_violation(ACCESS_DENIED, f"this host is not among the AllocNodes of {where}")
     min_share = min_gpu_share(cluster, partition)
@@ -187,8 +207,8 @@ def _allows_account(cluster: ClusterState, partition: PartitionConf, account: st
     """An account in AllowAccounts or DenyAccounts stands for those beneath it too."""
     lineage = set(cluster.assoc_mgr.account_lineage(account.lower()))
     if partition.allow_accounts:
-        return not lineage.isdisjoint(partition.allow_accounts)
-    return lineage.isdisjoint(partition.deny_accounts)
+        return not lineage.isdisjoint(map(str.lower, partition.allow_accounts))
+    return lineage.isdisjoint(map(str.lower, partition.deny_accounts))
 
 
 def _max_nodes_violation(partition: PartitionConf) -> PartitionViolation:

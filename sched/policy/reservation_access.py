@@ -10,18 +10,19 @@ agreed to be preempted (--signal=R:).
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, product
+from math import inf
 
 from batchyard.conf.records import Amount, PartitionConf
 from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.model.bitmaps import ALL_BITS, NO_BITS, Bits, NodeBitmap
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.reasons import PendingReason
-from batchyard.sched.model.replies import ACCESS_DENIED, Refused
-from batchyard.sched.model.reservations import BAD_RESERVATION, Names, Reservation
+from batchyard.sched.model.replies import ACCESS_DENIED, NOT_AVAILABLE, Refused
+from batchyard.sched.model.reservations import BAD_RESERVATION, UNLIMITED_DURATION, Names, Reservation
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.policy.licenses import select_licenses
-from batchyard.sched.policy.partitions import sched_class_in
+from batchyard.sched.policy.partitions import sched_class_in, time_limit
 from batchyard.sched.policy.sched_classes import choose_placement
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import Blocked, JobClass
@@ -121,6 +122,19 @@ def check_submission(cluster: ClusterState, spec: JobSpec, owner: Identity, job:
             raise Refused("Access denied to requested reservation", f"{name} {why}")
         if record.end <= cluster.now:
             raise Refused("Requested reservation not usable now", f"{name} has ended")
+    if not job and not spec.is_submitted_held and _is_too_large(cluster, spec):
+        raise Refused(NOT_AVAILABLE, f"the job does not fit in the reservation {spec.reservation}")
+
+
+def _is_too_large(cluster: ClusterState, spec: JobSpec) -> bool:
+    """Whether only the size of its reservations keeps the job from ever starting. One that has not begun may grow."""
+    reservations = [find_reservation(cluster, name) for name in spec.reservation.split(",")]
+    if not all(reservation.lets_jobs_start(cluster.now) for reservation in reservations):
+        return False
+    classes = [sched_class_in(cluster, spec, cluster.node_table.partitions[name]) for name in spec.partitions]
+    if not all(sched_class.fits_when_idle for sched_class in classes):  # the partition's rules decide
+        return False
+    return not any(_narrow_to(cluster, *pair).fits_when_idle for pair in product(classes, reservations))
 
 
 def pending_reason(cluster: ClusterState, job: Job, partition: PartitionConf) -> str:
@@ -159,11 +173,24 @@ def queued_sched_classes(cluster: ClusterState, job: Job, sched_class: SchedClas
         return classes
     for reservation in cluster.reservations.by_name.values():
         attracts = "MAGNETIC" in reservation.flags and reservation.lets_jobs_start(cluster.now)
-        if attracts and may_run(cluster, reservation.record, job.spec, job.owner, sched_class.partition):
+        if not attracts or _would_outlast(cluster, job, sched_class, reservation, cluster.now):
+            continue
+        if may_run(cluster, reservation.record, job.spec, job.owner, sched_class.partition):
             inside = _narrow_to(cluster, sched_class, reservation)
             if inside.fits_when_idle:
                 classes.append(inside)
     return classes
+
+
+def _would_outlast(
+    cluster: ClusterState, job: Job, sched_class: SchedClass, magnetic: ResolvedReservation, start: float
+) -> bool:
+    """Whether the job's time limit is too long for a MAGNETIC reservation to attract it."""
+    if magnetic.flexible or magnetic.duration >= UNLIMITED_DURATION:
+        return False
+    limit = time_limit(job.spec, cluster.node_table.partitions[sched_class.partition])
+    occurrence_end = next(magnetic.occurrence_starts(start), -inf) + magnetic.duration
+    return limit is None or start + limit > occurrence_end
 
 
 def _narrow_to(cluster: ClusterState, sched_class: SchedClass, reservation: ResolvedReservation) -> SchedClass:
@@ -201,6 +228,8 @@ def access(cluster: ClusterState, job: Job, sched_class: SchedClass, start: floa
     if own and not own.flexible:
         occurrence_start = next(own.occurrence_starts(start), end)
         if occurrence_start > start:
+            return NO_ACCESS
+        if not job.spec.reservation and _would_outlast(cluster, job, sched_class, own, start):
             return NO_ACCESS
         over_run = cluster.settings.reservation_over_run
         if own.ends_job(job) and over_run is not None:  # it will be ended then, so what comes later is not in its way

@@ -12,7 +12,7 @@ from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.conf.values.times import MAX_TIMESTAMP, REPEATS
 from batchyard.sched.model.accounts import BAD_ACCOUNT, BAD_QOS
-from batchyard.sched.model.replies import BAD_GRES, BAD_LICENSE, BAD_PARTITION, Refused
+from batchyard.sched.model.replies import BAD_GRES, BAD_LICENSE, BAD_PARTITION, NOT_AVAILABLE, Refused
 from batchyard.sched.model.reservations import (
     ACCESS_LISTS,
     BAD_RESERVATION,
@@ -42,11 +42,15 @@ _COPIED_FIELDS = (
 )
 _DERIVED_FLAGS = {"SPEC_NODES", "ALL_NODES"}  # they follow from how the nodes are given
 _PERMANENT_FLAGS = {"NO_HOLD_JOBS_AFTER_END", "OVERLAP", "REPLACE", "REPLACE_DOWN", "TIME_FLOAT"}
-_EXCLUSIVE_FLAGS = (  # at most one of each group
-    (*REPEATS, "TIME_FLOAT"),
-    ("REPLACE", "REPLACE_DOWN", "MAINT"),
-    ("REPLACE", "REPLACE_DOWN", "STATIC"),
-)
+_REPLACING_FLAGS = {"REPLACE", "REPLACE_DOWN"}
+# Slurm's message for each list that would both allow and deny.
+_BAD_LIST = {
+    "users": "Invalid user id",
+    "groups": "Invalid group id",
+    "accounts": BAD_ACCOUNT,
+    "qos": BAD_QOS,
+    "partitions": BAD_PARTITION,
+}
 
 
 def apply_changes(cluster: ClusterState, old: Reservation, changes: ReservationChanges) -> Reservation:
@@ -54,7 +58,7 @@ def apply_changes(cluster: ClusterState, old: Reservation, changes: ReservationC
     fields = {name: getattr(changes, name) for name in _COPIED_FIELDS if getattr(changes, name) is not None}
     for name in ACCESS_LISTS:
         if getattr(changes, name) is not None:
-            fields[name] = _change_access_list(getattr(old, name), getattr(changes, name))
+            fields[name] = _change_access_list(getattr(old, name), getattr(changes, name), _BAD_LIST[name])
     record = replace(old, flags=_change_flags(old, changes.flags), **fields)
     allows_partitions = record.partitions and not record.partitions[0].startswith("-")
     if _is_new(old) and not record.partition and allows_partitions:
@@ -83,16 +87,27 @@ def _change_flags(old: Reservation, words: Names) -> Names:
             flags.discard(flag)
     if not _is_new(old) and "TIME_FLOAT" in flags and "TIME_FLOAT" not in old.flags:
         raise Refused(_UNSUPPORTED, "TIME_FLOAT cannot be added later")
-    for group in _EXCLUSIVE_FLAGS:
-        present = sorted_flags(flags.intersection(group))
-        if len(present) > 1:
-            raise Refused(_UNSUPPORTED, f"{' and '.join(present)} exclude each other")
-    if "FORCE_START" in flags and flags.isdisjoint(REPEATS):
-        raise Refused(_UNSUPPORTED, "FORCE_START is for reservations that repeat")
+    if conflict := _conflict_among(flags, _is_new(old)):
+        raise Refused(_UNSUPPORTED, conflict)
     return sorted_flags(flags)
 
 
-def _change_access_list(old: Names, words: Names) -> Names:
+def _conflict_among(flags: set[str], is_new: bool) -> str:
+    """Return why the flags do not go together, if they do not, in the words that scripts match."""
+    repeats = sorted_flags(flags.intersection(REPEATS))
+    if len(repeats) > 1:
+        start = "Reservation has" if is_new else "Cannot update reservation to have"
+        return f"{start} multiple reoccurring flags: {' and '.join(repeats)} exclude each other"
+    if repeats and "TIME_FLOAT" in flags:
+        return f"Reservation request has mutually exclusive flags: {repeats[0]} and TIME_FLOAT"
+    if flags & _REPLACING_FLAGS and flags & {"STATIC", "MAINT"}:
+        return "REPLACE and REPLACE_DOWN flags cannot be used with STATIC_ALLOC or MAINT flags"
+    if "FORCE_START" in flags and not repeats:
+        return "FORCE_START flag requires a reoccuring reservation"
+    return ""
+
+
+def _change_access_list(old: Names, words: Names, message: str) -> Names:
     """Plain words replace the list. A sign moves a name one step: from denied to unlisted to allowed, or back."""
     for word in words:
         if not re.fullmatch(r"[-+]?[^-+,][^,]*", word):
@@ -109,16 +124,18 @@ def _change_access_list(old: Names, words: Names) -> Names:
             entries[entry] = None
     denied = [entry for entry in entries if entry.startswith("-")]
     if 0 < len(denied) < len(entries):
-        raise Refused(BAD_RESERVATION, f"a list either allows or denies, and {','.join(entries)} would do both")
+        raise Refused(message, f"a list either allows or denies, and {','.join(entries)} would do both")
     return tuple(entries)
 
 
 def _check_access_lists(cluster: ClusterState, record: Reservation, changes: ReservationChanges) -> None:
     """Names are checked only in the lists that change, and only where the cluster keeps such names."""
     if not any(getattr(record, name) for name in ACCESS_LISTS):
-        raise Refused(BAD_RESERVATION, "it needs Users, Groups, Accounts, QOS or AllowedPartitions")
+        detail = "Either Users/Groups, AllowedPartitions, QOS and/or Accounts must be specified"
+        raise Refused("Reservation request lacks users, groups or accounts", detail)
     if record.users and record.groups:
-        raise Refused("Reservations can't have users and groups specified, only one or the other")
+        message = "Reservations can't have users and groups specified, only one or the other"
+        raise Refused(message, "Users and Groups are mutually exclusive")
     if any(name.startswith("-") for name in record.groups):
         raise Refused("Invalid group id", "a group can be taken off the list, but not denied")
     assoc_mgr = cluster.assoc_mgr
@@ -140,6 +157,8 @@ def _require_known(access_list: Names, known: Collection[str], message: str) -> 
 
 def _check_resources(cluster: ClusterState, changes: ReservationChanges) -> None:
     node_table = cluster.node_table
+    if changes.partition == "":
+        raise Refused(BAD_PARTITION, "Reservation partition cannot be removed")
     if changes.partition is not None and changes.partition not in node_table.partitions:
         raise Refused(BAD_PARTITION, f"there is no partition '{changes.partition}'")
     if (changes.cores or changes.cores_per_node or changes.gres or changes.gres_per_node) and cluster.rules.whole_cpus:
@@ -157,7 +176,7 @@ def _check_resources(cluster: ClusterState, changes: ReservationChanges) -> None
     except ValueError as error:
         raise Refused(_BAD_FEATURES, str(error)) from None
     if unknown_features := features - node_table.features:
-        raise Refused(_BAD_FEATURES, f"no node has {min(unknown_features)}")
+        raise Refused(NOT_AVAILABLE, f"no node has {min(unknown_features)}")
 
 
 def _change_times(now: float, record: Reservation, changes: ReservationChanges) -> Reservation:
@@ -166,8 +185,8 @@ def _change_times(now: float, record: Reservation, changes: ReservationChanges) 
     floating = "TIME_FLOAT" in record.flags
     if not all(0 <= time <= MAX_TIMESTAMP for time in (changes.start or 0, changes.end or 0)):  # NaN fails this too
         raise Refused(_BAD_TIME, "it is out of range")
-    if changes.end is not None and changes.duration is not None:
-        raise Refused(_BAD_TIME, "give EndTime or Duration, and not both")
+    if changes.duration_change and (is_new or changes.end is not None or changes.duration is not None):
+        raise Refused(_BAD_TIME, "Duration+= and Duration-= change an existing reservation, and take no other end")
     if is_new and (changes.start is None or (changes.end is None and not changes.duration)):
         raise Refused(_BAD_TIME, "it needs a StartTime, and an EndTime or a Duration")
 
@@ -178,6 +197,9 @@ def _change_times(now: float, record: Reservation, changes: ReservationChanges) 
         if changes.start < now - _MAX_START_IN_PAST and "FORCE_START" not in record.flags:
             raise Refused(_BAD_TIME, "its start is in the past")
         start = max(changes.start, now) if floating else changes.start
+
+    if changes.end is not None and changes.duration is not None and abs(start + changes.duration - changes.end) >= 1:
+        raise Refused(_BAD_TIME, "StartTime + Duration does not equal EndTime")
 
     has_duration = record.has_duration
     if changes.end is not None:
@@ -190,8 +212,11 @@ def _change_times(now: float, record: Reservation, changes: ReservationChanges) 
         end = record.end
     else:
         end = start + (record.end - record.start)
+    end += changes.duration_change
 
     is_over = end <= now and set(record.flags).isdisjoint(REPEATS)
+    if end > MAX_TIMESTAMP:
+        raise Refused(_BAD_TIME, "it is out of range")
     if end < start or (is_new and (end == start or is_over)):
         raise Refused(_BAD_TIME, "it would end before it starts, or in the past")
     start_offset = round(start - now) if floating else 0

@@ -28,7 +28,14 @@ from batchyard.sched.allocator.fit import fit
 from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.model.bitmaps import Bits, NodeBitmap, union
 from batchyard.sched.model.replies import BAD_LICENSE, BAD_NODE, BUSY, NOT_AVAILABLE, Refused
-from batchyard.sched.model.reservations import BAD_RESERVATION, Counts, Reservation, ReservationChanges, sorted_flags
+from batchyard.sched.model.reservations import (
+    BAD_RESERVATION,
+    FOLLOWING_FLAGS,
+    Counts,
+    Reservation,
+    ReservationChanges,
+    sorted_flags,
+)
 from batchyard.sched.model.resolved_request import ANY_NUMBER, AllocationRules, ResolvedRequest
 from batchyard.sched.model.resources import NodeAllocation, Placement, ResourceRequest, Resources
 from batchyard.sched.state.cluster import ClusterState
@@ -37,6 +44,7 @@ from batchyard.sched.state.reservations import ResolvedReservation
 
 _OVERLAP = "Requested reservation overlaps with another reservation"
 _ALLOCATION_RULES = AllocationRules(by_core=True, pack=False, max_tasks_per_node=ANY_NUMBER)
+_MAINTENANCE_HORIZON = 7 * 86400
 # A change to any of these has the nodes chosen again.
 _NODE_FIELDS = ("nodes", "node_count", "cores", "cores_per_node", "gres", "gres_per_node", "features", "partition")
 
@@ -93,7 +101,7 @@ class _Availability:
         terms = (*constraint.alternatives, *(term for term, _ in constraint.node_counts))
         terms_met = [term for term in terms if term.matches(node.conf.hardware.features)]
         spare &= _nodes_matching(self._cluster, lambda features: all(term.matches(features) for term in terms_met))
-        spare &= ~union(other.nodes for other in self._simultaneous if not other.partial_nodes)
+        spare &= ~union(other.nodes for other in self._simultaneous if self._keeps_from_replacing(other))
         request = ResourceRequest(min_nodes=1, max_nodes=1, ntasks=0, ntasks_per_core=1)
         if part:
             cores = part.cpu_count // node.resources.node_class.threads
@@ -101,6 +109,16 @@ class _Availability:
             request = replace(request, ntasks=cores, gres_per_node=gres)
         placement = self.place(request, partial=bool(part), preferred=0, spare=spare)
         return placement[0] if placement else None
+
+    def _keeps_from_replacing(self, other: ResolvedReservation) -> bool:
+        """Whether another reservation's nodes are no replacements. Those of one with OVERLAP are, as a last resort.
+
+        As in Slurm, maintenance counts only within a week. A reservation that repeats would meet any sooner or later.
+        """
+        if "MAINT" in other.flags:
+            horizon = max(self._cluster.now, self._start) + _MAINTENANCE_HORIZON
+            return not self._reservation.recurrence or other.start_time(self._cluster.now) < horizon
+        return not other.partial_nodes and "OVERLAP" not in other.flags
 
     def check(self, record: Reservation) -> None:
         """Raise Refused unless the reservation's final nodes and licenses are available."""
@@ -177,14 +195,24 @@ def assign_nodes(
         record = _choose_nodes(cluster, availability, record, changes)
     flags = set(record.flags)
     if not record.nodes and not (record.licenses and "ANY_NODES" in flags):
-        detail = "it needs Nodes, NodeCnt, CoreCnt, TRES or a partition, or Licenses with ANY_NODES"
-        raise Refused(BAD_RESERVATION, detail)
-    if "PART_NODES" in flags and not (record.partition and "ALL_NODES" in flags):
-        raise Refused(BAD_RESERVATION, "PART_NODES needs PartitionName and Nodes=ALL")
+        detail = "CoreCnt, Nodes, NodeCnt, TRES or a partition must be specified, or Licenses with ANY_NODES"
+        raise Refused(BAD_NODE, detail)
+    asks_for_part_nodes = "PART_NODES" in changes.flags or "+PART_NODES" in changes.flags
+    if asks_for_part_nodes and not ("PART_NODES" in flags and _has_whole_partition(cluster, record)):
+        raise Refused(BAD_RESERVATION, "PART_NODES flag requires specifying a Partition and ALL nodes")
     if "SPEC_NODES" in flags and flags & {"REPLACE", "REPLACE_DOWN"}:
-        raise Refused(BAD_RESERVATION, "nodes that are named are never replaced; use NodeCnt")
+        detail = (
+            "REPLACE or REPLACE_DOWN flags should be used with the NodeCnt reservation option; do not specify Nodes"
+        )
+        raise Refused(BAD_NODE, detail)
     availability.check(record)
     return record
+
+
+def _has_whole_partition(cluster: ClusterState, record: Reservation) -> bool:
+    if not record.partition or "SPEC_NODES" not in record.flags:
+        return False
+    return cluster.node_table.bitmap_of(record.nodes) == all_nodes(cluster, record)
 
 
 def _choose_nodes(
@@ -197,22 +225,23 @@ def _choose_nodes(
     node_count = changes.node_count or 0
     gives_amount = bool(node_count or partial or parse_constraint(record.features).node_counts)
 
-    if changes.nodes is not None or node_count:
-        flags.discard("ALL_NODES")
+    if changes.nodes is not None or node_count or partial:
+        flags -= FOLLOWING_FLAGS
     if changes.nodes == ():  # Nodes="": choose as many again, afresh
         flags.discard("SPEC_NODES")
         preferred = 0
         node_count = node_count or len(record.nodes)
-    elif changes.nodes == ("ALL",) or "ALL_NODES" in flags:
+    elif changes.nodes == ("ALL",) or (changes.nodes is None and flags & FOLLOWING_FLAGS):
         flags.add("SPEC_NODES")
         if not node_count and not partial:
-            flags.add("ALL_NODES")
+            flags.discard("ALL_NODES")
+            flags.add("PART_NODES" if record.partition else "ALL_NODES")
         preferred = all_nodes(cluster, record)
     elif changes.nodes:
         flags.add("SPEC_NODES")
         preferred = _change_node_list(cluster, preferred, changes.nodes)
     elif record.partition and not (preferred or gives_amount or record.licenses):  # a partition alone means all of it
-        flags |= {"SPEC_NODES", "ALL_NODES", "PART_NODES"}
+        flags |= {"SPEC_NODES", "PART_NODES"}
         preferred = all_nodes(cluster, record)
     record = replace(record, flags=sorted_flags(flags))
 

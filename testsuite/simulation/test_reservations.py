@@ -190,9 +190,76 @@ def test_users_see_and_delete_only_their_own():
     assert rig.ask(DeleteReservation("r"), BOB) and not rig.ask(DeleteReservation("r"), ANN)
 
 
-def test_magnetic_and_flex_jobs_prefer_the_reservation_and_outlive_it():
+@pytest.mark.parametrize(
+    ("fields", "limit", "attracted"),
+    [
+        ({}, HOUR, True),
+        ({}, HOUR + 60, False),
+        ({}, None, False),
+        ({"duration": 365 * DAY}, None, True),
+        ({"flags": ("MAGNETIC", "DAILY")}, 2 * HOUR, False),
+        ({"flags": ("MAGNETIC", "FLEX")}, DAY, True),
+    ],
+)
+def test_a_magnetic_reservation_attracts_the_jobs_that_end_within_it(fields, limit, attracted):
+    rig = ReservationRig()
+    rig.reserve(**{"nodes": ("c",), "flags": ("MAGNETIC",)} | fields)
+    job = rig.job(ANN, limit)
+    assert (job.reservation, job.nodes) == (("r", ["c"]) if attracted else ("", ["a"]))
+
+
+def test_a_job_that_has_waited_too_long_for_a_magnetic_reservation_runs_outside():
     rig = ReservationRig()
     rig.reserve(nodes=("c",), flags=("MAGNETIC",))
+    inside, outside, _, late = (rig.job(ANN, HOUR - 60, exclusive="NODE") for _ in range(4))
+    rig.wait(120)
+    rig.finish(inside.id)
+    rig.wait(1)
+    assert (late.state, rig.reason(late)) == (JobState.PENDING, "Resources")
+    rig.finish(outside.id)
+    assert (late.active, late.reservation) == (True, "")
+
+
+def test_a_job_too_large_for_its_reservation_is_refused_once_that_has_begun():
+    rig = ReservationRig()
+    rig.reserve(after=60, nodes=("a",))
+    early = rig.job(ANN, inside="r", min_nodes=2)
+    rig.wait(60)
+    assert rig.reason(early) == "Resources"
+    assert not rig.job(ANN, inside="r", min_nodes=2) and not rig.job(ANN, inside="r", nodelist=("b",))
+    assert rig.job(ANN, inside="r", min_nodes=2, spec=JobSpec(hold=True))
+
+
+@pytest.mark.parametrize(
+    ("other", "own_flags", "replaced"),
+    [
+        ({}, (), False),
+        ({}, ("OVERLAP",), False),
+        ({"flags": ("OVERLAP",)}, (), True),
+        ({"flags": ("MAINT", "OVERLAP")}, (), False),
+        ({"flags": ("MAINT",), "after": DAY}, ("DAILY",), False),
+        ({"flags": ("MAINT",), "after": 8 * DAY}, ("DAILY",), True),
+    ],
+)
+def test_a_replacement_may_come_from_a_reservation_with_overlap(other, own_flags, replaced):
+    rig = ReservationRig()
+    rig.reserve("other", nodes=("b", "c"), **other)
+    assert rig.reserve(node_count=1, flags=own_flags).nodes == ("a",)
+    rig.ask(calls.UpdateNodes(("a",), "DRAIN", "test"))
+    assert rig.records()["r"].nodes == (("b",) if replaced else ("a",))
+
+
+def test_the_duration_grows_and_shrinks():
+    rig = ReservationRig()
+    start = rig.reserve(node_count=1).start
+    assert rig.change(duration_change=600) == rig.change(duration_change=-60) == ""
+    assert rig.change(duration_change=-DAY) == rig.change(duration=60, end=start + 120) == "Invalid time specified"
+    assert rig.records()["r"].end == start + HOUR + 540
+
+
+def test_magnetic_and_flex_jobs_prefer_the_reservation_and_outlive_it():
+    rig = ReservationRig()
+    rig.reserve(nodes=("c",), flags=("MAGNETIC", "FLEX"))
     rig.reserve("flex", 60, nodes=("b",), flags=("FLEX",))
     jobs = [rig.job(ANN, DAY, inside, exclusive="NODE") for inside in ("", "flex", "flex")]
     rig.wait(2 * HOUR)
@@ -280,7 +347,9 @@ def test_a_partition_gives_its_nodes_and_may_require_a_reservation():
     closed = PartitionConf("closed", ("c",), requires_reservation=True)
     rig.config = replace(rig.config, partitions=(*rig.config.partitions, closed))
     rig.reconfigure()
-    assert rig.reserve(partition="closed").nodes == ("c",)
+    assert rig.try_reserve(partition="closed", nodes=("a",), flags=("PART_NODES",))
+    record = rig.reserve(partition="closed")
+    assert (record.nodes, record.flags) == (("c",), ("SPEC_NODES", "PART_NODES"))
     assert not rig.job(ANN, spec=JobSpec(partitions=("closed",)))
     assert rig.job(ANN, inside="r").partition == "closed"
     rig.ask(calls.UpdatePartition("closed", {"Nodes": "b,c"}))

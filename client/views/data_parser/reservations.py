@@ -33,9 +33,9 @@ def _dump_reservation(view: ReservationView) -> JsonObject:
         ],
         "start_time": optional_number(record.start),
         "end_time": optional_number(record.end),
-        "flags": [flag for flag in record.flags if flag != "PURGE_COMP"],
+        "flags": list(record.flags),
         "max_start_delay": record.max_start_delay,
-        "purge_completed": {"time": optional_number(record.purge_after if "PURGE_COMP" in record.flags else None)},
+        "purge_completed": {"time": optional_number(record.purge_after)},
     }
 
 

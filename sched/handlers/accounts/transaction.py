@@ -84,7 +84,8 @@ class AccountingTransaction:
         if new.priority != old.priority and (new.priority or 0) > (ceiling.priority or 0):
             raised.append("Priority")
         if raised:
-            raise Refused(ACCESS_DENIED, f"a coordinator cannot raise {raised[0]} above that of {parent.account}")
+            rule = "Coordinators can not increase job limits beyond the parent ones"
+            raise Refused(ACCESS_DENIED, f"{rule}, here {raised[0]} beyond that of {parent.account}")
 
     # Associations
 

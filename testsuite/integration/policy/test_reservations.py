@@ -32,11 +32,17 @@ def test_a_reservation_from_its_creation_to_its_end():
     atf.wait_for_job_state(job, "RUNNING", fatal=True)
     assert (run("squeue -hR lab -o %i"), run("squeue -hR other")) == (f"{job}\n", "")
     assert "is in use" in atf.run_command_error("scontrol delete reservation lab")
-    run("scontrol update Reservation=lab Nodes=+node1,-node2 Flags+=maint,purge_comp=10 Accounts-=a,b")
+    run("scontrol update Reservation=lab Nodes=+node1,-node2 Flags+=maint,purge_comp=10:30 Accounts-=a,b")
+    run("scontrol update Reservation=lab Duration+=30")
+    assert "Duration=01:30:00" in run("scontrol show res lab") and "PURGE_COMP=00:10:30" in run("scontrol show res")
     atf.kill_daemon()
     atf.start_daemons()
     (shown,) = json.loads(run("scontrol --json show reservation lab"))["reservations"]
-    assert (shown["node_list"], shown["accounts"], shown["flags"]) == ("node1", "-a,-b", ["MAINT", "SPEC_NODES"])
+    assert (shown["node_list"], shown["accounts"], shown["flags"]) == (
+        "node1",
+        "-a,-b",
+        ["MAINT", "SPEC_NODES", "PURGE_COMP"],
+    )
     assert "+MAINTENANCE+RESERVED" in run("scontrol show node node1")
     run("scancel -R lab")
     atf.wait_for_job_state(job, "CANCELLED", fatal=True)
