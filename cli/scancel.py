@@ -44,6 +44,13 @@ def _parse_signal(value: str) -> int:
         raise ValueError(f"Unknown job signal: {value}") from None
 
 
+def _parse_users(value: str) -> tuple[int, ...]:
+    try:
+        return parse_users(value)
+    except ValueError:
+        raise ValueError(f"Invalid user name: {value}") from None
+
+
 COMMAND = Command(
     "scancel",
     "Usage: scancel [OPTIONS] [job_id[_array_id][.step_id]]...",
@@ -81,7 +88,7 @@ COMMAND = Command(
             parse_job_states,
             variables=("SCANCEL_STATE",),
         ),
-        Option("user", "u", "USER", "only jobs of this user", parse_users, variables=("SCANCEL_USER",)),
+        Option("user", "u", "USER", "only jobs of this user", _parse_users, variables=("SCANCEL_USER",)),
         Option("verbose", "v", help="say what is being done", accumulates=True, variables=("SCANCEL_VERBOSE",)),
         Option("wckey", "", "KEY", "only jobs with this workload key", parse_text, variables=("SCANCEL_WCKEY",)),
         query.CLUSTERS,

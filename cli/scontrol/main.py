@@ -200,8 +200,16 @@ COMMAND = Command(
 
 
 def main(argv: list[str], console: Console) -> int:
-    values, words = query.parse(COMMAND, argv, console)
+    values, words = query.parse(COMMAND, _with_debug_flags_as_operands(argv), console)
     return run_commands(ScontrolSession(values, console, ["scontrol", *argv]), words, _run_subcommand)
+
+
+def _with_debug_flags_as_operands(argv: list[str]) -> list[str]:
+    """Options may follow a subcommand, but the `-Steps` of `setdebugflags -Steps` is none."""
+    for index, word in enumerate(argv):
+        if not word.startswith("-"):
+            return [*argv[:index], "--", *argv[index:]] if word.lower().startswith("setdebugf") else argv
+    return argv
 
 
 def _run_subcommand(session: ScontrolSession, words: list[str]) -> int:

@@ -275,5 +275,5 @@ def update_steps(session: ScontrolSession, ids: str, pairs: list[KeyValue]) -> N
     found = selection.with_steps(session.list_jobs(JobFilter(jobs=selection.whole_jobs), steps=True))
     targets = tuple(exact_ref(job, step.id) for job, steps in found for step in steps if step.is_numbered)
     if not targets:
-        raise CommandRejected(f"{BAD_JOB} for job {ids}")
+        raise CommandRejected(f"slurm_update error: {BAD_JOB}")
     session.change_jobs(update_jobs_rpc(targets, parse_changes(pairs)))

@@ -29,6 +29,7 @@ from batchyard.sched.model.job import (
     StateFlag,
 )
 from batchyard.sched.model.node_commands import NotifyStep, SignalStep
+from batchyard.sched.model.reasons import NO_REASON, PendingReason
 from batchyard.sched.model.replies import (
     ACCESS_DENIED,
     ALREADY_DONE,
@@ -208,6 +209,8 @@ def _set_hold(cluster: ClusterState, job: Job, hold: str) -> None:
     if job.finished:
         raise Refused(JOB_FINISHED)
     job.held = hold
+    if job.phase is JobPhase.RUNNING:  # the reason of a pending job is worked out when it is advanced
+        job.reason = PendingReason.HELD_BY_ADMIN if hold == ADMIN_HOLD else PendingReason.HELD_BY_USER
     cluster.job_changed(job, "held")
 
 
@@ -225,6 +228,8 @@ def _release(cluster: ClusterState, job: Job, caller: Identity) -> None:
 def lift_hold(job: Job) -> None:
     job.held = NOT_HELD
     job.previous_exit = SUCCESS
+    if job.active and job.reason != PendingReason.PROLOG:
+        job.reason = NO_REASON
     if job.state_flag in (StateFlag.SPECIAL_EXIT, StateFlag.REQUEUE_HOLD):
         job.state_flag = None
 

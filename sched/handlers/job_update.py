@@ -188,6 +188,8 @@ def _checked_spec(cluster: ClusterState, job: Job, rpc: UpdateJobs, fields: set[
     spec = with_spec_fields(job.spec, {name: spec_field(rpc.spec, name) for name in fields})
     if rpc.extend_by:
         spec = replace(spec, time_limit=_extended_limit(job.time_limit, rpc.extend_by))
+    if "time_min" in fields and spec.time_min > (spec.time_limit or _UNLIMITED):
+        raise Refused("Invalid time-min specification (exceeds job's time or other limits)")
     if "priority" in fields and spec.priority and "nice" not in fields:
         spec = replace(spec, nice=0)
     if not cluster.auth.is_operator(caller):

@@ -110,10 +110,10 @@ class RequeueCause(Enum):
 
 _REQUEUE_REASONS: dict[RequeueCause, str] = {
     RequeueCause.REQUESTED: NO_REASON,
-    RequeueCause.REQUESTED_HOLD: NO_REASON,
+    RequeueCause.REQUESTED_HOLD: PendingReason.HELD_AFTER_REQUEUE,
     RequeueCause.SPECIAL_EXIT: NO_REASON,
     RequeueCause.EXIT_CODE: NO_REASON,
-    RequeueCause.SCRIPT_FAILURE: NO_REASON,
+    RequeueCause.SCRIPT_FAILURE: PendingReason.HELD_AFTER_REQUEUE,
     RequeueCause.PREEMPTION: EndReason.PREEMPTED,
     RequeueCause.NODE_FAILURE: EndReason.NODE_DOWN,
     RequeueCause.POWER_UP_FAILURE: EndReason.NODE_DOWN,

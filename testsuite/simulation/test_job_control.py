@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from msgspec.structs import replace
 from simulation.accounting_rig import ANN, BOB, AccountingRig
 from simulation.rig import ROOT
 
@@ -148,9 +149,11 @@ def test_a_job_whose_node_failed_passes_the_whole_queue():
     assert (rig.current(job).state, earlier.state) == (JobState.RUNNING, JobState.PENDING)
 
 
-def test_a_failed_job_just_fails_unless_expedited_requeue_is_enabled():
-    rig = ControlRig()
+def test_a_failed_job_just_fails_once_expedited_requeue_is_switched_off():
+    rig = ControlRig(**EXPEDITED)
     job = rig.job(requeue=True, expedite=True)
+    rig.config = replace(rig.config, settings=replace(rig.config.settings, controller_parameters=()))
+    rig.reconfigure()
     rig.finish(job.id, Exit(2))
     assert rig.current(job).state is JobState.FAILED
 
