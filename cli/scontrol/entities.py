@@ -28,8 +28,10 @@ from batchyard.conf.values.sizes import format_amount
 from batchyard.conf.values.times import format_time
 from batchyard.conf.version import SLURM_VERSION
 from batchyard.sched.model.calls import JobFilter, ListJobs, ListLicenses
+from batchyard.sched.model.job import JobRef
 from batchyard.sched.model.node import NodeInfo
 from batchyard.sched.model.replies import BAD_JOB, LicensesReply, Refused
+from batchyard.sched.model.step import Step, step_number
 
 Row = TypeVar("Row")
 
@@ -62,14 +64,21 @@ def _load_jobs(context: CommandContext, words: list[str], with_steps: bool) -> l
         raise Refused(BAD_JOB) from None
     found = selection.with_steps(context.rpc.list_jobs(ListJobs(JobFilter(jobs=selection.whole_jobs), with_steps)))
     if selection.whole_jobs and not found:
+        array_ids = tuple(JobRef(ref.id) for ref in selection.whole_jobs if ref.tasks)
+        if array_ids and not with_steps and context.rpc.list_jobs(ListJobs(JobFilter(jobs=array_ids))).jobs:
+            raise _not_found(f"Job {' '.join(words)}")  # The array is there, but not those tasks.
         raise Refused(BAD_JOB)
     return [each for each in found if words or context.is_visible(each.job)]
 
 
+def _job_context(session: ScontrolSession) -> CommandContext:
+    """The text has the file names expanded. JSON has them both ways, under different keys."""
+    return CommandContext({**session.values, "expand-patterns": "json" not in session.values})
+
+
 def _list_jobs(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_load_jobs error"):
-        # The text has the file names expanded. JSON has them both ways, under different keys.
-        context = CommandContext({**session.values, "expand-patterns": "json" not in session.values})
+        context = _job_context(session)
         views = [JobView.of(job, context) for job, _ in _load_jobs(context, words, with_steps=False)]
         if "json" in session.values:
             from batchyard.client.views.data_parser.jobs import dump_jobs
@@ -81,16 +90,22 @@ def _list_jobs(session: ScontrolSession, words: list[str]) -> list[str]:
 
 def _list_steps(session: ScontrolSession, words: list[str]) -> list[str]:
     with session.reported_as("slurm_get_job_steps error"):
-        context = session.context()
-        found = _load_jobs(context, words, with_steps=True)
-        views = [StepView(step, JobView.of(job, context)) for job, steps in found for step in steps]
+        context = _job_context(session)
+        views = []
+        for job, steps in _load_jobs(context, words, with_steps=True):
+            views += [StepView(step, JobView.of(job, context)) for step in sorted(steps, key=_special_steps_first)]
         if "json" in session.values:
             from batchyard.client.views.data_parser.jobs import dump_steps
 
             return context.json_lines(session.argv, dump_steps(views, context))
         if words and not views:
             raise _not_found(f"Job step {words[0]}")
-        return _text_listing(session, "job steps", views, paragraphs.step_lines)
+        details = bool(session.values.get("details"))
+        return _text_listing(session, "job steps", views, lambda view: paragraphs.step_lines(view, details))
+
+
+def _special_steps_first(step: Step) -> tuple[int, int]:
+    return step_number(step.id), step.id
 
 
 def _is_listed_by_default(node: NodeInfo, context: CommandContext) -> bool:

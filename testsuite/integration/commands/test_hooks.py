@@ -78,4 +78,7 @@ def test_an_epilog_keeps_the_node_until_it_ends_and_drains_it_if_it_fails():
 def test_an_array_is_mailed_about_as_one_job():
     atf.run_command("sbatch -W -J 'a;b' --array=0-2 --mail-type=ALL --mail-user=me --wrap 'exit $SLURM_ARRAY_TASK_ID'")
     mails = sorted(atf.wait_for_text("mail", count=2).splitlines(), key=lambda line: line.rpartition("|")[2])
-    assert [re.fullmatch(r"-s Slurm .* Name=a;b (\w+), .* me\|\1", line)[1] for line in mails] == ["Began", "Failed"]
+    assert [re.fullmatch(r"-s Slurm Array Summary .* Name=a;b (.*)", line)[1] for line in mails] == [
+        "Began me|Began",
+        "Failed, Mixed, ExitCode [0-2] me|Failed",
+    ]
