@@ -1,6 +1,5 @@
 """The keys of slurm.conf for MPI, for the broadcast of files and for the task plugin."""
 
-from batchyard.conf.files.ignored_keys import NO_DEFAULT_BINDING
 from batchyard.conf.files.key_table import Key, parameter_list
 from batchyard.conf.files.support import WORKS, harmless, loss, same_support
 from batchyard.conf.files.value_types import LIST, ValueType
@@ -9,10 +8,15 @@ _MPI_TYPE = ValueType(lambda text: text.lower().removeprefix("mpi/"))
 _OTHER_MPI = loss("srun serves only PMI and PMIx, so a program that needs this one starts as separate ranks or fails")
 _MPI_TYPES = same_support("none pmi2 pmix pmix_v4 pmix_v5 pmix_v6", WORKS)
 
-_BCAST_PARAMETERS = same_support("Compression=lz4 Compression=none DestDir=TEXT send_libs", WORKS)
+_BCAST_PARAMETERS = {
+    **same_support("Compression=lz4 Compression=none DestDir=TEXT send_libs", WORKS),
+    "Compression": loss("with any other value than lz4 or none, files are not compressed"),
+    "DestDir": loss("without a path, files go to the working directory"),
+}
 _TASK_PLUGIN_PARAMETERS = {
     "OOMKillStep": WORKS,
-    **same_support("Autobind Cores None Sockets Threads", NO_DEFAULT_BINDING),
+    **same_support("Cores None Sockets Threads", WORKS),
+    "Autobind": loss("where automatic binding finds no match, each task may use all the CPUs of its step"),
     "SlurmdOffSpec": harmless("it only tunes CoreSpecCount and CpuSpecList"),
     "SlurmdSpecOverride": loss("the limits of slurmd's own cgroup are not taken from what the node offers"),
     "Verbose": harmless("it only prints the binding"),

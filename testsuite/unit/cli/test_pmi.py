@@ -66,7 +66,8 @@ def test_pmi_1():
     assert ranks.say(2, "cmd=get kvsname=7.0 key=other\n") == {2: "cmd=get_result rc=1\n"}
     assert ranks.say(0, "cmd=finalize\n") == {0: "cmd=finalize_ack rc=0\n"}
     assert ranks.say(1, "cmd=abort exitcode=3\n") == {}
-    assert ranks.aborted == [1] and not any(map(ranks.server.is_initialized, range(3)))
+    assert ranks.aborted == ["task 1 aborted the MPI job"]
+    assert not any(map(ranks.server.is_initialized, range(3)))
 
 
 def test_pmi_2():

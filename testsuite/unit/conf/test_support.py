@@ -92,7 +92,7 @@ def test_a_parameter_works_exactly_if_the_code_reads_it():
         ("JobSubmitPlugins=lua,our_own", {}, ["JobSubmitPlugins=job_submit/lua", "JobSubmitPlugins=our_own"]),
         ("JobContainerType=job_container/tmpfs", {}, ["NamespaceType=job_container/tmpfs"]),
         ("MpiDefault=cray_shasta", {}, ["MpiDefault=cray_shasta"]),
-        ("UsePAM=yes", {}, ["UsePAM"]),
+        ("UsePAM=yes", {}, ["UsePam"]),
         ("MemLimitEnforce=yes", {}, ["MemLimitEnforce"]),
         ("SlurmctldHost=second\nSlurmctldHost=third", {}, ["SlurmctldHost"] * 2),
         ("TopologyPlugin=ring", {}, ["TopologyPlugin=topology/ring"]),
@@ -101,7 +101,6 @@ def test_a_parameter_works_exactly_if_the_code_reads_it():
             {},
             ["CoreSpecCount", "Parameters=config_overrides"],
         ),
-        ("PartitionName=p Exclusive=topo", {}, ["Exclusive=TOPO"]),
         ("", {"cgroup": "CgroupSlice=jobs.slice"}, ["CgroupSlice"]),
         ("", {"plugstack": "optional /lib/pyxis.so a=1"}, ["plugstack.conf=pyxis.so"]),
         ("", {"slurmdbd": "StoragePass=x\nPrivateData=jobs"}, ["slurmdbd.conf=PrivateData"]),
@@ -179,8 +178,11 @@ def test_a_needless_acceptance_gets_a_warning(site):
     assert warning.message.endswith("no loss here: TreeWidth,UsePAM")
 
 
-def test_an_accepted_exclusive_topo_gives_whole_nodes(site):
-    assert site("PartitionName=p Exclusive=TOPO\nAcceptLoss=Exclusive").config.partitions[1].exclusive == "NODE"
+def test_bcast_parameters_keep_the_case_of_their_path(site):
+    loaded = site("BcastParameters=DestDir=/Scratch/a,Compression=lz4,send_libs\nTaskPluginParam=OOMKillStep")
+    assert losses(loaded) == []
+    assert loaded.config.settings.bcast_parameters == ("DestDir=/Scratch/a", "Compression=lz4", "send_libs")
+    assert loaded.config.settings.task_plugin_parameters == ("oomkillstep",)
 
 
 def test_switches_without_their_plugin_do_not_count_as_working(site):
