@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from batchyard.conf.files import power, topology
 from batchyard.conf.files.cgroup import CGROUP
-from batchyard.conf.files.gres import GresConf
+from batchyard.conf.files.gres import GresConf, add_detected_gres
 from batchyard.conf.files.key_table import ConfLine, KeyTable, KeyValuePair, ParsedValue, ParsedValues, retired_keys
 from batchyard.conf.files.nodes import (
     DOWN_NODES,
@@ -109,16 +109,20 @@ def load_dynamic_node(config: Config, name: str, detected_line: str, stated_line
     if errors := report.errors():
         raise ValueError(errors[0].message)
     stated_keys = {NODE[pair.key].name for pair in stated if pair.key in NODE}
-    for key in ("NodeName", "Port"):
-        if key in stated_keys:
-            raise ValueError(f"{key} cannot be set")
+    if "NodeName" in stated_keys:
+        raise ValueError("NodeName cannot be set")
 
     overridden = {"NodeName", *stated_keys}
     if stated_keys & _CPU_LAYOUT_KEYS:  # a part of the detected layout would contradict the stated part
         overridden |= _CPU_LAYOUT_KEYS
-    detects_gres = "Gres" not in stated_keys and gres_conf.may_detect_gpus(name)
+    detects_gres = gres_conf.may_detect_gpus(name)
     if not detects_gres:
         overridden.add("Gres")
+    elif "Gres" in stated_keys:
+        stated_gres = _gres_among(stated)
+        completed = add_detected_gres(stated_gres, _gres_among(detected))
+        detects_gres = completed != stated_gres
+        stated = [pair._replace(value=completed) if _is_gres(pair) else pair for pair in stated]
     kept = [pair for pair in detected if NODE[pair.key].name not in overridden]
     pairs = [KeyValuePair("NodeName", name), *kept, *stated]
     node = define_nodes(pairs, config.settings.node_port, gres_conf)[0]
@@ -126,6 +130,14 @@ def load_dynamic_node(config: Config, name: str, detected_line: str, stated_line
     if detects_gres and node.gres and node.autodetect == "off":
         return replace(node, autodetect="full")
     return node
+
+
+def _is_gres(pair: KeyValuePair) -> bool:
+    return pair.key.lower() == "gres"
+
+
+def _gres_among(pairs: list[KeyValuePair]) -> str:
+    return next((pair.value or "" for pair in reversed(pairs) if _is_gres(pair)), "")
 
 
 def load_cloud_topology(config: Config, stated_line: str) -> str:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from batchyard.conf.files import parameters
 from batchyard.conf.files.gres import GresConf, GresConfEntry, build_node_gres, format_node_gres, parse_node_gres
-from batchyard.conf.files.ignored_keys import NO_DEFAULT_BINDING, NO_PORT
+from batchyard.conf.files.ignored_keys import NO_PORT
 from batchyard.conf.files.key_table import (
     ConfLine,
     Key,
@@ -44,6 +44,7 @@ from batchyard.conf.files.value_types import (
 )
 from batchyard.conf.records import GresCounter, Hardware, LaunchTemplate, NodeConf, NodeType, node_name_prefix
 from batchyard.conf.values import hostlist
+from batchyard.conf.values.binding import parse_cpu_bind_default
 from batchyard.conf.values.labels import parse_labels
 from batchyard.conf.values.topology import parse_node_units
 
@@ -85,7 +86,7 @@ NODE = KeyTable(
     Key("Boards", _COUNT, "1", "boards"),
     Key("CoresPerSocket", _COUNT, "1", "cores_per_socket"),
     Key("CoreSpecCount", NUMBER_OR_UNLIMITED, "0", support=_NO_SPECIALIZED_CPUS),
-    Key("CpuBind", support=NO_DEFAULT_BINDING),
+    Key("CpuBind", ValueType(parse_cpu_bind_default), field="cpu_bind"),
     Key("CPUs", _COUNT, field="cpus", aliases=("Procs",)),
     Key("CpuSpecList", support=_NO_SPECIALIZED_CPUS),
     Key("Features", LIST, field="features", aliases=("Feature",)),
@@ -98,7 +99,7 @@ NODE = KeyTable(
     Key("Port", ValueType(_parse_ports), field="port", support=NO_PORT),
     Key("RealMemory", MEBIBYTES, "1", "memory"),
     Key("Reason", field="reason"),
-    Key("RestrictedCoresPerGPU", NUMBER_OR_UNLIMITED, "0", support=loss("jobs without GPUs can take all the cores")),
+    Key("RestrictedCoresPerGPU", number(0, MAX_16), "0", "restricted_cores_per_gpu"),
     Key("Sockets", _COUNT, field="sockets", aliases=("SocketsPerBoard",)),
     Key("State", _STATE, "UNKNOWN", "state"),
     Key("SuspendTime", timeout(), field="suspend_time"),
@@ -196,6 +197,7 @@ class NodeBuilder:
             "state": values.value("State", "UNKNOWN"),
             "reason": values.value("Reason", ""),
             "labels": values.value("Labels", ()),
+            "cpu_bind": values.value("CpuBind", ""),
             "suspend_time": values.value("SuspendTime"),
             "topology": values.value("Topology"),
         }
@@ -236,6 +238,7 @@ def _hardware_without_gres(values: ParsedValues, position: FilePosition, report:
         memory=memory,
         reserved_memory=reserved_memory,
         tmp_disk=values.value("TmpDisk", 0),
+        restricted_cores_per_gpu=values.value("RestrictedCoresPerGPU", 0),
         features=values.value("Features", ()),
     )
 

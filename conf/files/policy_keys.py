@@ -163,6 +163,8 @@ POLICY_KEYS = [
     Key("PriorityWeightPartition", number(), "0", "weight_partition"),
     Key("PriorityWeightQOS", number(), "0", "weight_qos"),
     Key("PriorityWeightTRES", TRES_WEIGHTS, "", "weight_tres"),
+    Key("ResvEpilog", field="reservation_epilog"),
+    Key("ResvProlog", field="reservation_prolog"),
     Key("ResvOverRun", number_or_unlimited(" min"), "0", "reservation_over_run"),
     parameter_list("SchedulerParameters", SCHEDULER, "scheduler_parameters", ValueType(_parse_scheduler_parameters)),
     Key(

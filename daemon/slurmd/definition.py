@@ -33,7 +33,7 @@ def parse_node_options(flags: argparse.Namespace, config: Config) -> NodeOptions
     topology = None
     try:
         if flags.dynamic and not configured:
-            definition = load_dynamic_node(config, name, hardware.node_line(), flags.node_conf or "")
+            definition = load_dynamic_node(config, name, hardware.node_line(config), flags.node_conf or "")
         elif flags.node_conf and (not configured or configured.state == "CLOUD"):
             topology = load_cloud_topology(config, flags.node_conf)
         elif flags.node_conf:

@@ -43,6 +43,8 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     process.lock_until_exit(lock)
     _require_sockets(spool)
     process.start_logging(flags, node.path(settings.node_log_file), settings.node_debug)
+    if options.definition and node.gres and node.autodetect != "off":
+        log.info("Autodetected Gres for dynamic node %s: %s", node.name, node.gres)
     loop = EventLoop()
     process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.node_debug)
     agent = NodeAgent(loop, config, node.name, options)

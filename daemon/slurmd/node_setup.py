@@ -20,7 +20,10 @@ from batchyard.daemon.slurmstepd.containment.confinement import allocates_memory
 from batchyard.daemon.slurmstepd.containment.devices import MASKS, is_device_file
 from batchyard.daemon.slurmstepd.context import NodeContext
 
-_COMMANDS = "batchyard sacct sacctmgr salloc sbatch scancel scontrol sdiag seff sinfo sprio squeue srun sshare sstat"
+_COMMANDS = (
+    "batchyard sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol sdiag seff sinfo sprio squeue srun sshare"
+    " sstat swait"
+)
 _RESOURCE_OF_CONTROLLER = {cgroups.CPUSET: "cores", cgroups.DEVICES: "devices", cgroups.MEMORY: "memory"}
 
 

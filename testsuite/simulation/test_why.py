@@ -202,6 +202,13 @@ def job_before_accounting_change(rig, change, **fields):
     return rig.job_before_change(change, **fields)
 
 
+def held_at_requeue(rig):
+    job = rig.job(requeue=True)
+    rig.act(JobAction.REQUEUE_HOLD, job)
+    rig.finish(job.id)
+    return rig.cluster.jobs[job.id]
+
+
 def lost_association(rig):
     job = rig.job(hold=True)
     rig.manage("add account lab", "add user bob account=lab")
@@ -224,6 +231,7 @@ CASES = [
     ("JobHeldUser", lambda rig: rig.job(hold=True), "it is held", "release 1"),
     ("JobHeldAdmin", held_by_admin, "only one can release it", None),
     ("launch_failed_requeued_held", failed_prolog, "Prolog failed on a: exit status 3", "release 1"),
+    ("job_requeued_in_held_state", held_at_requeue, "held when it was requeued", "release 1"),
     ("ReservationDeleted", outlived_reservation, "when its reservation ended", "release 1"),
     (
         "Dependency",

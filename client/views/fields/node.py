@@ -4,6 +4,7 @@ A group has every field of its partition and of its nodes, and some totals of it
 """
 
 from collections.abc import Callable
+from itertools import chain
 from math import inf
 from typing import Any
 
@@ -11,10 +12,11 @@ from batchyard.client.views.field import Field, FieldTable, TimeField, duration_
 from batchyard.client.views.node_states import NODE_STATE_CODES, sinfo_state, sinfo_state_suffix, state_sort_key
 from batchyard.client.views.node_view import NodeGroup, NodeView
 from batchyard.client.views.resources import SizeFormat, format_devices
-from batchyard.conf.records import PartitionConf
-from batchyard.conf.values import hostlist
+from batchyard.conf.records import Hardware, PartitionConf
+from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.labels import format_labels
 from batchyard.conf.version import SLURM_VERSION
+from batchyard.sched.model.restricted_cores import restricted_cores
 
 
 def _compact_state(view: NodeView) -> str:
@@ -79,6 +81,12 @@ def _gpu_memory(view: NodeView) -> str:
     return ",".join(dict.fromkeys(sizes))
 
 
+def _restricted_cores_text(hardware: Hardware) -> str | None:
+    """Such as `2(0-3,6-9)`: how many each GPU has, and which they all are."""
+    cores = sorted(chain(*restricted_cores(hardware).values()))
+    return f"{hardware.restricted_cores_per_gpu}({ranges.format_ids(cores)})" if cores else None
+
+
 NODE_FIELDS: FieldTable[NodeView] = FieldTable(
     Field("AllocMem", "ALLOCMEM", lambda v: v.node.used_memory),
     unset_field("Cluster", "CLUSTER", "N/A", "V"),
@@ -132,6 +140,8 @@ NODE_FIELDS: FieldTable[NodeView] = FieldTable(
     time_field("LastBusyTime", "", lambda v: v.node.last_busy, unset="Unknown"),
     unset_field("MCS_label", "", "N/A"),
     Field("MemSpecLimit", "", lambda v: v.node.conf.hardware.reserved_memory or None),
+    Field("RestrictedCoresPerGPU", "", lambda v: _restricted_cores_text(v.node.conf.hardware)),
+    Field("CpuBind", "", lambda v: v.node.conf.cpu_bind or None),
     Field("NodeName", "", lambda v: v.node.conf.name),
     Field("OS", "", lambda v: v.node.facts.os),
     unset_field("Owner", "", "N/A"),

@@ -181,7 +181,7 @@ def test_the_sites_programs_power_a_cloud_node_up_and_down():
         ("scontrol update NodeName=node1 InstanceId=a,b", "2 values of instance id for 1 nodes"),
         ("scontrol power up asap cloud", "usage"),
         ("scontrol update SuspendExcStates=sleepy", "'sleepy' is not known"),
-        ("slurmd -Z -N x --conf Port=1", "Port cannot be set"),
+        ("slurmd -Z -N x --conf NodeName=y", "NodeName cannot be set"),
         ("slurmd -Fnone", "no FUTURE node has Sockets="),
         ("scontrol update NodeName=node1 ActiveFeatures=x", "not subset of available"),
         ("batchyard scale request --gpus x:y", "--gpus"),
