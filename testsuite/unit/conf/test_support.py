@@ -92,7 +92,7 @@ def test_a_parameter_works_exactly_if_the_code_reads_it():
         ("JobSubmitPlugins=lua,our_own", {}, ["JobSubmitPlugins=job_submit/lua", "JobSubmitPlugins=our_own"]),
         ("JobContainerType=job_container/tmpfs", {}, ["NamespaceType=job_container/tmpfs"]),
         ("MpiDefault=cray_shasta", {}, ["MpiDefault=cray_shasta"]),
-        ("UsePAM=yes", {}, ["UsePam"]),
+        ("UsePAM=yes", {}, ["UsePAM"]),
         ("MemLimitEnforce=yes", {}, ["MemLimitEnforce"]),
         ("SlurmctldHost=second\nSlurmctldHost=third", {}, ["SlurmctldHost"] * 2),
         ("TopologyPlugin=ring", {}, ["TopologyPlugin=topology/ring"]),
