@@ -7,8 +7,6 @@ What a step inherits from its job is decided in sched/model/step_inheritance.py.
 import os
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from batchyard.cli.srun import mpi, streams
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.client.errors import Failure
@@ -20,7 +18,14 @@ from batchyard.client.submit.job_environment import (
     select_exported,
     submission_variables,
 )
-from batchyard.client.submit.job_spec import build_record, build_request, job_name, recorded_command, working_directory
+from batchyard.client.submit.job_spec import (
+    build_record,
+    build_request,
+    job_name,
+    recorded_command,
+    without_unmet_ntasks_per_node,
+    working_directory,
+)
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.program import Program, SrunAddress, StreamRoute
 from batchyard.conf.records import Settings
@@ -90,12 +95,7 @@ def _build_step_request(invocation: SrunInvocation, job: Job) -> ResourceRequest
             validation.check_relative(request, invocation.own_job)
     except validation.InvalidRequest as invalid:
         raise Failure(str(invalid)) from None
-    if 0 < request.ntasks_per_node * len(job.placement) < request.ntasks:
-        context.warn(
-            f"can't honor --ntasks-per-node={request.ntasks_per_node} with {request.ntasks} tasks"
-            f" on {len(job.placement)} nodes, so it is ignored"
-        )
-        request = replace(request, ntasks_per_node=0)
+    request = without_unmet_ntasks_per_node(request, len(job.placement), context)
     narrowed = step_inheritance.request_from_relative_node(request, job, fields.get("relative", 0))
     if narrowed.min_nodes != request.min_nodes:
         context.warn(f"--relative leaves only {narrowed.min_nodes} nodes")

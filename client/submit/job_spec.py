@@ -48,7 +48,8 @@ def build_job_spec(
 ) -> JobSpec:
     request = build_request(fields, context)
     request = _with_batch_task_count(request) if kind is JobKind.BATCH else _with_attached_task_count(request)
-    request = _with_nodes_for_cpus_per_gpu(request)
+    if request.cpus_per_gpu:
+        request = _with_nodes_for_cpus_per_gpu(without_unmet_ntasks_per_node(request, request.max_nodes, context))
     try:
         validation.check_segment_size(request)
     except validation.InvalidRequest as invalid:
@@ -97,6 +98,17 @@ def _with_nodes_for_cpus_per_gpu(request: ResourceRequest) -> ResourceRequest:
     if not cpus_per_node or request.min_nodes or request.gres_per_job or request.ntasks <= cpus_per_node:
         return request
     return replace(request, min_nodes=divide_rounding_up(request.ntasks, cpus_per_node))
+
+
+def without_unmet_ntasks_per_node(request: ResourceRequest, nodes: int, context: SubmitContext) -> ResourceRequest:
+    """Let -n win if these nodes are too few for it. Slurm does so for a step, and for a job with --cpus-per-gpu."""
+    per_node = request.ntasks_per_node
+    if not 0 < nodes * per_node < request.ntasks:
+        return request
+    context.warn(
+        f"can't honor --ntasks-per-node={per_node} with {request.ntasks} tasks on {nodes} nodes, so it is ignored"
+    )
+    return replace(request, ntasks_per_node=0)
 
 
 def job_name(fields: RecordFields, program: str) -> str:

@@ -34,8 +34,7 @@ def fit_step(cluster: ClusterState, job: Job, spec: StepSpec, idle: bool) -> Ste
     resolved = _resolve(cluster, job, _with_defaults(cluster, job, spec), usable)
     offered = in_step_order(cluster, job, usable[spec.relative :])
     required_first = sorted(offered, key=lambda node: node.name not in resolved.required)
-    counts_cpus_by_gpus = spec.request.cpus_per_gpu and (spec.request.gres or job.spec.request.gres_per_job)
-    if (spec.request.overcommit or counts_cpus_by_gpus) and not spec.external:
+    if (spec.request.overcommit or _counts_cpus_by_gpus(spec.request, job)) and not spec.external:
         resolved = _overcommitted_if_necessary(resolved, required_first)
     if idle:
         return StepFit(resolved, _fit_when_idle(resolved, required_first))
@@ -44,6 +43,12 @@ def fit_step(cluster: ClusterState, job: Job, spec: StepSpec, idle: bool) -> Ste
 
 def _fit_when_idle(resolved: ResolvedRequest, nodes: list[NodeResources]) -> Placement | FitFailure:
     return fit(resolved, (node.idle_copy() for node in nodes))
+
+
+def _counts_cpus_by_gpus(request: ResourceRequest, job: Job) -> bool:
+    """Whether the step's CPUs follow from --cpus-per-gpu and a count of GPUs, however many tasks it has."""
+    has_gpu_count = request.gres or job.spec.request.gres_per_job
+    return bool(request.cpus_per_gpu and has_gpu_count and not request.gres_per_task)
 
 
 def _overcommitted_if_necessary(resolved: ResolvedRequest, nodes: list[NodeResources]) -> ResolvedRequest:

@@ -59,7 +59,7 @@ def _overridden_gpu_counts(from_environment: Options, explicit: Options) -> set[
     if not own_gpus:
         has_tasks_per_gpu = "ntasks_per_gpu" in explicit or "ntasks_per_gpu" in from_environment
         follow_from_tasks = has_tasks_per_gpu and "ntasks" in explicit
-        return {"gres_per_job", "gpus_per_node"} if follow_from_tasks else set()
+        return {"gres_per_job", "gpus_per_node"} if follow_from_tasks or _has_gpus_per_task(explicit) else set()
     per_task = [item.count for item in from_environment.get("gres_per_task", ()) if item.name == GPU]
     amounts = [item.count for item in own_gpus]
     if min(amounts + per_task) < 1:  # no GPU, or a fraction of one
@@ -83,6 +83,10 @@ def _overridden_task_counts(from_environment: Options, explicit: Options, job: J
     if "ntasks_per_node" in from_environment and 0 < explicit.get("min_nodes", 0) <= len(job.placement):
         return {"ntasks"}
     return set()
+
+
+def _has_gpus_per_task(options: Options) -> bool:
+    return any(item.name == GPU for item in options.get("gres_per_task", ()))
 
 
 def _gpus_of_whole_step(options: Options) -> list[Gres]:

@@ -297,10 +297,7 @@ def _partition_refusal(
 ) -> Refused | None:
     """Why an open partition does not take the job. Under EnforcePartLimits=NO, a job beyond its limits waits there."""
     enforces_limits = cluster.settings.enforce_part_limits != "NO"
-    violation = partitions.access_violation(cluster, partition, spec, owner)
-    if not violation and enforces_limits:
-        violation = partitions.limit_violation(cluster, partition, spec)
-    if violation:
+    if violation := partitions.submission_violation(cluster, partition, spec, owner):
         return Refused(violation.message, violation.detail)
     if held:
         return None
