@@ -24,7 +24,7 @@ READY = b"?"
 ACCEPTED = b"+"
 FORWARDED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGTSTP")
 # These use the terminal, or start processes that must descend from the user's own.
-NEVER_DELEGATED = ("batchyard", "salloc", "sattach")
+NEVER_DELEGATED = ("batchyard", "salloc", "sattach", "sbcast")
 
 _READY_TIMEOUT = 2  # seconds; a fork server that is silent for longer has been stopped
 _GC_THRESHOLD = 50_000  # new objects between two collections

@@ -1,12 +1,13 @@
 """Takes one step from its request to its exit status."""
 
 import os
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from batchyard.cli.common.console import Console
-from batchyard.cli.srun import step_records
+from batchyard.cli.srun import bcast, step_records
 from batchyard.cli.srun.running_step import RunningStep
 from batchyard.cli.srun.step_records import SrunInvocation
 from batchyard.cli.srun.step_subscription import StepSubscription
@@ -15,6 +16,7 @@ from batchyard.cli.srun.supervisors import SupervisorConnections
 from batchyard.client.errors import Failure
 from batchyard.client.rpc_client import RpcClient, new_token
 from batchyard.client.submit.job_environment import pack_environment
+from batchyard.client.submit.program_paths import require_command
 from batchyard.client.transport.codec import encode
 from batchyard.client.transport.loop import EventLoop
 from batchyard.client.transport.program import Program, SrunAddress, X11Display
@@ -70,9 +72,12 @@ def run_step(
     subscription = StepSubscription(client, loop, console, requests, payload)
     steps = subscription.wait_until_created(invocation.fields.get("immediate"))
     streams = [each.streams for each in prepared]
+    run_hook = partial(_run_srun_hook, invocation, prepared[0], settings, steps[0], console)
     try:
-        _run_srun_hook(prolog, components[0], settings, steps[0], console)
-        for each, step in zip(prepared, steps, strict=True):
+        run_hook(prolog, "prolog_srun")
+        for component, each, step in zip(components, prepared, steps, strict=True):
+            if each.program.bcast_path:
+                bcast.send_executable(each.program, component.invocation, step, update, client, loop)
             _announce_launch(step, console)
             each.streams.open(each.job, step.id, each.program)
         running = RunningStep(
@@ -81,7 +86,7 @@ def run_step(
         exit = running.run(forwards_input=prepared[0].program.stdin.srun or "pty" in values)
     finally:
         streams[0].restore_terminal()
-    _run_srun_hook(epilog, components[0], settings, steps[0], console)
+    run_hook(epilog, "epilog_srun")
     return exit
 
 
@@ -113,6 +118,8 @@ def _prepare(
         if len(components) > 1:  # several supervisors may open one file, and none may truncate what another wrote
             invocation = invocation._replace(fields={"append": True} | invocation.fields)
         program = build_program(invocation, ntasks, settings, srun_address)
+        if "bcast" in invocation.values:
+            program = bcast.with_destination(program, invocation, settings)
         if display:
             program = replace(program, x11=display)
         if job.het_id:
@@ -150,27 +157,40 @@ def build_program(
     invocation: SrunInvocation, ntasks: int, settings: Settings, srun_address: SrunAddress | None
 ) -> Program:
     program = step_records.build_program(invocation, ntasks, settings, srun_address)
+    tests_exec = "SLURM_TEST_EXEC" in invocation.context.environ or "test_exec" in settings.launch_parameters
+    if tests_exec and not invocation.multi_prog:
+        require_command(invocation.operands[0], os.fsdecode(program.work_dir), invocation.context)
     kill_on_bad_exit = invocation.values.get("kill-on-bad-exit", settings.kill_on_bad_exit)
     return replace(program, kill_on_bad_exit=bool(kill_on_bad_exit))
 
 
 def _announce_launch(step: Step, console: Console) -> None:
     for allocation, ranks in zip(step.placement, step.ranks, strict=True):
-        tasks = f"{len(ranks)} tasks: {ranges.format_ids(ranks)}"
+        ids = ranges.format_ids(ranks)
+        tasks = f"{len(ranks)} tasks: [{ids}]" if len(ranks) > 1 else f"1 tasks: {ids}"
         console.info(
             f"launching StepId={step.job}.{step_label(step.id)} on host {allocation.node}, {tasks}", verbosity=1
         )
 
 
-def _run_srun_hook(program: str, component: SrunComponent, settings: Settings, step: Step, console: Console) -> None:
+def _run_srun_hook(
+    invocation: SrunInvocation,
+    component: _PreparedComponent,
+    settings: Settings,
+    step: Step,
+    console: Console,
+    program: str,
+    script_context: str,
+) -> None:
     """Run srun's own prolog or epilog, on this host. Its failure does not fail the step."""
     if not program or program.lower() == "none":
         return
     import subprocess  # most runs of srun have no hook, and need not pay for the import
 
-    invocation, job = component
-    environ = dict(invocation.context.environ)
-    environ |= environment.job_variables(job, settings.cluster_name)
+    environ = dict(invocation.context.environ) | environment.unpack(component.environment)
+    environ |= environment.resource_limit_variables(invocation.context.resource_limits)
+    environ["SLURM_SCRIPT_CONTEXT"] = script_context
+    environ |= environment.job_variables(component.job, settings.cluster_name)
     environ |= environment.step_variables(step, keep_counts=False)
     try:
         subprocess.run([program, *invocation.operands], env=environ, stdin=subprocess.DEVNULL)

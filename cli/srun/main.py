@@ -10,7 +10,13 @@ from batchyard.cli.srun import asynchronous, het_groups, mpi
 from batchyard.cli.srun.launch import SrunComponent, run_step
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.cli.srun.step_records import SrunInvocation
-from batchyard.cli.submission import AttachedJob, command_context, connect_for_submission, show_expected_start
+from batchyard.cli.submission import (
+    AttachedJob,
+    command_context,
+    connect_for_submission,
+    set_verbosity,
+    show_expected_start,
+)
 from batchyard.client.errors import Failure
 from batchyard.client.options import CommandLine, OptionValues
 from batchyard.client.rpc_client import RETRY_SECONDS, RpcClient
@@ -70,7 +76,11 @@ def main(argv: list[str], console: Console) -> int:
 
     from_environment = COMMAND.from_environment(context.environ, context)
     values = from_environment | given
-    console.verbosity = -1 if "quiet" in values else values.get("verbose", 0)
+    set_verbosity(values, given, console)
+    if console.verbosity > 0:
+        from batchyard.cli.defined_options import show_defined_options  # only --verbose needs it
+
+        show_defined_options(COMMAND, split_commands, context, console)
     for line in command_lines:
         _check_component(from_environment | line.values, line.operands, context, console)
     if "async" in values:
@@ -110,22 +120,8 @@ def _read_options(
     return _ComponentOptions(context, values, defaults, explicit, operands, multi_prog)
 
 
-def _show_options(values: OptionValues, console: Console) -> None:
-    """With --verbose, list the options in Slurm's layout."""
-    if console.verbosity <= 0:
-        return
-    rule = "-" * 20 + " " + "-" * 20
-    console.say("defined options")
-    console.say(rule)
-    for name, value in sorted(values.items()):
-        console.say(f"{name:20}: {os.fsdecode(value) if isinstance(value, bytes) else value}")
-    console.say(rule)
-    console.say("end of defined options")
-
-
 def _check_component(values: OptionValues, operands: list[str], context: SubmitContext, console: Console) -> None:
     COMMAND.check_support(values, console.warn)
-    _show_options(values, console)
     check_operands(operands, context)
     if not operands and "test-only" not in values:
         raise Failure("No command given to execute.", level="fatal")

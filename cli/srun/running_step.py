@@ -141,6 +141,8 @@ class RunningStep:
             case step_io.SupervisorHello():
                 self._supervisors.send(node, step_io.TerminateTasks() if self._is_terminating else step_io.StartTasks())
                 self._input.read_if_ready()
+                started = f"Node {self._layout.nodes[node]}, {len(self._layout.ranks[node])} tasks started"
+                self._console.info(started, verbosity=1)
             case step_io.InputConsumed():
                 self._input.acknowledge(node)
             case step_io.TasksEnded(ranks, exit):
@@ -257,16 +259,17 @@ class RunningStep:
             if number == signal.SIGINT:
                 self._on_interrupt()
             elif number in _TERMINATING_SIGNALS:
-                self._on_terminating_signal()
+                self._on_terminating_signal(number)
             else:
                 self._signal_tasks(number)
 
-    def _on_terminating_signal(self) -> None:
+    def _on_terminating_signal(self, number: int) -> None:
+        """Only a first SIGTERM leaves the tasks time to end by themselves."""
         was_terminating = self._is_terminating
-        self._terminate()  # before the message, whose reader may be stalled too
-        if was_terminating:
+        if was_terminating or number != signal.SIGTERM:
             self._signal_tasks(signal.SIGKILL)
-        elif not self._is_aborted:
+        self._terminate()  # before the message, whose reader may be stalled too
+        if not was_terminating and not self._is_aborted:
             self._console.info("forcing job termination")
             self._announce_abort()
 

@@ -36,6 +36,7 @@ from batchyard.sched.model.replies import (
 )
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import INTERACTIVE_STEP, Step, StepLayout, StepSpec, component_step_id, step_label
+from batchyard.sched.policy.cpu_bind import default_cpu_bind
 from batchyard.sched.policy.topology_order import ranks_in_topology_order
 from batchyard.sched.state.allocation import JobAllocation, StepRequest, fit_key
 from batchyard.sched.state.cluster import ClusterState
@@ -127,7 +128,7 @@ def _new_record(cluster: ClusterState, step_id: int, request: StepRequest, step_
     if isinstance(placement, FitFailure):
         return None
     job = cluster.jobs[request.job]
-    spec = replace(request.spec, request=resolved.request)
+    spec = replace(request.spec, request=resolved.request, default_cpu_bind=default_cpu_bind(cluster, job, placement))
     step = Step(job.id, job.run, step_id, spec, placement, cluster.now, request.token, request.payload)
     step.ranks = ranks_in_topology_order(cluster, job, spec, placement)
     step.holds_resources = _holds_resources(spec)
@@ -180,7 +181,7 @@ def _new_interactive_step(cluster: ClusterState, job: Job, request: StepRequest)
     if any(step.id == INTERACTIVE_STEP for step in cluster.allocations[job.id].step_of_token.values()):
         raise Refused("Duplicate job step id", f"job {job.id} has had its interactive step")
     spec = replace(request.spec, name=step_label(INTERACTIVE_STEP), request=ResourceRequest(), tres_bind="")
-    placement = step_transitions.one_task_on_first_node(job)
+    placement = step_transitions.one_task_on_batch_host(job)
     step = Step(job.id, job.run, INTERACTIVE_STEP, spec, placement, cluster.now, request.token, request.payload)
     step.ranks = step_transitions.ONE_TASK
     return step

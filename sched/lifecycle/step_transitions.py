@@ -129,13 +129,13 @@ def may_launch(cluster: ClusterState, job_id: int, node_name: str) -> bool:
     return node.responding and not any(key.job == job_id for key in node.orphan_steps)
 
 
-def one_task_on_first_node(job: Job) -> Placement:
+def one_task_on_batch_host(job: Job) -> Placement:
     """The placement of the batch step and the interactive step, which see all that the job has on that node."""
-    return (replace(job.placement[0], tasks=1),)
+    return tuple(replace(allocated, tasks=1) for allocated in job.placement if allocated.node == job.batch_host)
 
 
 def launch_script(cluster: ClusterState, job: Job) -> None:
-    placement = one_task_on_first_node(job)
+    placement = one_task_on_batch_host(job)
     payload = for_launch(job.payload)
     step = Step(job.id, job.run, BATCH_STEP, StepSpec("batch"), placement, cluster.now, payload=payload, ranks=ONE_TASK)
     launch(cluster, job, step)

@@ -287,7 +287,7 @@ def test_each_edge_of_a_step_is_taken_by_the_function_that_the_table_names(monke
         one.rig.call(calls.CreateStep(one.rig.token(), one.id, StepSpec(asynchronous=True)), ANN)
     one.end_step(0, Exit(0, 15))
     assert (step.phase, step.state) == (StepPhase.FINISHED, JobState.CANCELLED)
-    one.cancel()  # of the asynchronous steps, one has started and the other is pending
+    one.rig.call(calls.KillJobs((JobRef(one.id, step=2),)))  # step 1 has started, and this one is pending
     assert {(old, new) for old, new, _ in edges} == step_transitions.TRANSITIONS.keys()
     assert all(step_transitions.TRANSITIONS[old, new] in callers for old, new, callers in edges)
 

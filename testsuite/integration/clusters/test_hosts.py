@@ -182,6 +182,12 @@ def test_sattach_reaches_a_step_on_other_hosts():
         assert srun.wait() == 0
 
 
+def test_sbcast_reaches_other_hosts():
+    Path("source").write_bytes(os.urandom(3 << 20))
+    assert LOGIN.output("salloc -N2 sh -c 'sbcast source copy && srun --bcast echo ran'") == "ran\nran\n"
+    assert Path("copy").read_bytes() == Path("source").read_bytes()
+
+
 def knowing_head_as(address):
     """A wrapper that runs a command with an /etc/hosts of its own."""
     Path(address).write_text(f"127.0.0.1 localhost\n{address} head\n")
@@ -268,9 +274,9 @@ def test_a_node_with_other_devices_gets_no_jobs_until_its_conf_is_put_right():
     words = "Configuration differs from the controller's in Gres"
     NODE2.write_conf("gpu:2", "gpu:1")
     with node_timeout(8):
-        wait_for_nodes("idle", "drained")
+        wait_for_nodes("idle", "inval")
         HEAD.output("scontrol update NodeName=node2 State=RESUME")
-        assert HEAD.output("sinfo -h -n node2 -o %T/%E") == f"drained/{words}\n"
+        assert HEAD.output("sinfo -h -n node2 -o %T/%E") == f"inval/{words}\n"
         assert words in NODE2.run("sbatch --wrap true", fatal=True, xfail=True)["stderr"]
         atf.wait_for_text(NODE2.log, words)
         NODE2.write_conf()  # which it finds at its next heartbeat
