@@ -18,7 +18,7 @@ from batchyard.client.rpc_client import RpcClient
 from batchyard.client.submit.components import split_options, with_propagated_options
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.job_environment import het_option_variables, submission_variables
-from batchyard.client.submit.job_options import SALLOC, options_of, record_fields
+from batchyard.client.submit.job_options import HELP_HEADINGS, SALLOC, options_of, record_fields
 from batchyard.client.submit.job_spec import build_job_spec, check_operands
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.submit.program_paths import find_command
@@ -39,6 +39,7 @@ COMMAND = Command(
     options_of(SALLOC),
     operands="[command [args...]]",
     options_first=True,
+    headings=HELP_HEADINGS,
     epilogue="Without a command, it starts your shell. Use srun there to run on the allocated nodes.",
 )
 

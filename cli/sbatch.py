@@ -8,6 +8,7 @@ from batchyard.client.rpc_client import RpcClient, Subscription
 from batchyard.client.submit.batch import SBATCH_OPTIONS, BatchJob, build_batch_job, build_payload, needs_snapshot
 from batchyard.client.submit.components import split_options
 from batchyard.client.submit.context import SubmitContext
+from batchyard.client.submit.job_options import HELP_HEADINGS
 from batchyard.client.submit.script import read_script
 from batchyard.client.transport.loop import EventLoop
 from batchyard.sched.model import calls
@@ -19,6 +20,7 @@ COMMAND = Command(
     SBATCH_OPTIONS.options,
     operands="executable [args...]",
     options_first=True,
+    headings=HELP_HEADINGS,
     epilogue="Options may also stand in the script, on #SBATCH lines before its first command.",
 )
 

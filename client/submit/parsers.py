@@ -238,8 +238,6 @@ def gpus(text: str) -> tuple[Gres, ...]:
 
 
 def gres(text: str) -> RecordFields:
-    if text == "help":
-        raise ValueError("write NAME[:TYPE][:COUNT], as in gpu:2; `sinfo -o %G` lists what the nodes have")
     # "none" becomes zero GPUs, because a step that names no generic resources inherits its job's.
     items = parse_gres(text) or (Gres(GPU, count=0),)
     return {"gres_per_node": items, "gres_text": values.parse_text(text)}
@@ -314,10 +312,7 @@ def dependency(text: str) -> RecordFields:
 
 def array(text: str) -> RecordFields:
     tasks, percent, throttle = text.partition("%")
-    try:
-        return {"array": ranges.parse_ranges(tasks), "array_throttle": count(throttle) if percent else 0}
-    except ValueError as error:
-        raise ValueError(f"Invalid job array specification: {error}") from None
+    return {"array": ranges.parse_ranges(tasks), "array_throttle": count(throttle) if percent else 0}
 
 
 def requeue(text: str) -> bool | Literal["expedite"]:

@@ -92,7 +92,8 @@ class Summaries:
     def _send(self, request: _Request, command: SummarizeJob) -> bool:
         """Returns whether some host has taken it."""
         nodes = self._engine.cluster.node_table.nodes
-        for host in itertools.chain(request.job.nodes[:1], [CONTROLLER], nodes):
+        batch_host = [request.job.batch_host] if request.job.placement else []
+        for host in itertools.chain(batch_host, [CONTROLLER], nodes):
             request.host = host
             if host == CONTROLLER and summarizer.can_act_as(command.user.uid):
                 self._own_summarizer.start(command, self._engine.config.path)

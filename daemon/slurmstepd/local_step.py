@@ -101,6 +101,14 @@ class LocalStep:
         return self.program.work_dir or self.job.spec.work_dir
 
     @property
+    def sample_interval(self) -> int:
+        """The seconds between two samples of the step's use; 0 is never. --acctg-freq goes before the conf."""
+        for interval in (self.program.sample_interval, self.job.spec.sample_interval):
+            if interval is not None:
+                return interval
+        return self.context.settings.sample_interval
+
+    @property
     def script_path(self) -> str:
         return os.path.join(self.directory, SCRIPT_FILE)
 

@@ -96,7 +96,7 @@ def _runs_on(job: Job, node: Node) -> bool:
 def _survives_loss_of(job: Job, node: Node) -> bool:
     """Under --no-kill, a job that has begun needs only the node of its batch script."""
     is_only_node = len(job.placement) == 1
-    is_batch_host = job.spec.kind is JobKind.BATCH and job.nodes[0] == node.name
+    is_batch_host = job.spec.kind is JobKind.BATCH and job.batch_host == node.name
     return job.spec.no_kill and not (is_only_node or is_batch_host or job.configuring)
 
 

@@ -275,12 +275,6 @@ def hook_variables(job: Job, cluster_name: str, script_context: str) -> Variable
     return job_variables(job, cluster_name) | _as_variables(values)
 
 
-def het_leader_hook_variables(components: Sequence[Job]) -> Variables:
-    """The hooks of a heterogeneous job's leader are also told the nodes of all its components."""
-    nodes = hostlist.compress(list(dict.fromkeys(name for job in components for name in job.nodes)))
-    return _as_variables(dict.fromkeys(("SLURM_HET_JOB_NODELIST", "SLURM_PACK_JOB_NODELIST"), nodes))
-
-
 def resource_limit_variables(soft_limits: Mapping[str, int]) -> Variables:
     """The submitter's limits, for task prologs and epilogs. No limit is the largest 64-bit number, as in C."""
     return {f"SLURM_RLIMIT_{name.upper()}": str(soft % (1 << 64)) for name, soft in soft_limits.items()}

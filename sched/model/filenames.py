@@ -76,5 +76,4 @@ def batch_path(job: Job, pattern: bytes) -> bytes:
     """The full path of a batch job's input, output or error file; empty if the pattern is."""
     if not pattern:
         return b""
-    batch_host = job.placement[0].node if job.placement else ""
-    return posixpath.join(job.spec.work_dir, expand(pattern, job, node=batch_host))
+    return posixpath.join(job.spec.work_dir, expand(pattern, job, node=job.batch_host))

@@ -164,7 +164,7 @@ class _JobLogs:
             if not error or (is_missing and not job_has_ended):  # A running job may yet create its file.
                 continue
             self._unreadable.add(printer)
-            hint = f"; the job wrote it on {job.nodes[0]}" if is_missing and job.nodes else ""
+            hint = f"; the job wrote it on {job.batch_host}" if is_missing and job.nodes else ""
             self._console.error(job.failure or f"{os.fsdecode(printer.path)}: {error.strerror}{hint}")
 
     def _exit_status(self) -> int:

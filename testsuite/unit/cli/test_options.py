@@ -114,7 +114,6 @@ def test_shapes(line, expected):
         ("--hold=1", "doesn't allow an argument"),
         ("--export-file=99999999999", "Invalid --export-file"),
         ("-F /dev/null", "lists no nodes"),
-        ("--gres=help", "NAME[:TYPE][:COUNT]"),
         ("\u2013N2", "an en dash: type a plain -"),
         (" : ".join(["-n1"] * 129), "at most 128 components"),
     ],
@@ -127,7 +126,7 @@ def test_every_row_of_the_table_names_a_field_that_is_read():
     """A record takes the fields that it has, so a misspelt one would be dropped without a word."""
     of_records = {name for kind in (JobSpec, ResourceRequest, StepSpec, Program) for name in kind.__struct_fields__}
     of_records |= {f"container_{name}" for name in Container.__struct_fields__}
-    of_commands = """clusters export fallbacks gpus_per_node immediate kill_on_bad_exit mpi retries retry_grow retry_on
+    of_commands = """clusters export fallbacks gpus_per_node immediate mpi retries retry_grow retry_on
         selector wait"""
     named = {getattr(option, "field", "") for each in (sbatch, salloc, main) for option in each.COMMAND.options}
     assert named - of_records == {"", *of_commands.split()}
