@@ -47,7 +47,8 @@ def build_job_spec(
     kind: JobKind, fields: RecordFields, context: SubmitContext, default_name: str, command: Sequence[str]
 ) -> JobSpec:
     request = build_request(fields, context)
-    request = _with_batch_task_count(request) if kind is JobKind.BATCH else _with_attached_task_count(request)
+    if kind is JobKind.BATCH:
+        request = _with_batch_task_count(request)
     if request.cpus_per_gpu:
         request = _with_nodes_for_cpus_per_gpu(without_unmet_ntasks_per_node(request, request.max_nodes, context))
     try:
@@ -83,13 +84,6 @@ def _with_batch_task_count(request: ResourceRequest) -> ResourceRequest:
     if request.ntasks or request.ntasks_per_node or counts_by_gpus or not any(parts_of_node):
         return request
     return replace(request, ntasks=min(ANY_NUMBER, request.fixed_node_count * prod(filter(None, parts_of_node))))
-
-
-def _with_attached_task_count(request: ResourceRequest) -> ResourceRequest:
-    """--gpus-per-task needs a count of tasks. Unlike sbatch, srun takes --ntasks-per-node without -N for one."""
-    if request.gres_per_task and not (request.ntasks or request.gres_per_job or request.min_nodes):
-        return replace(request, ntasks=request.ntasks_per_node * max(1, len(request.nodelist)))
-    return request
 
 
 def _with_nodes_for_cpus_per_gpu(request: ResourceRequest) -> ResourceRequest:

@@ -105,7 +105,9 @@ def _check_per_task(request: ResourceRequest, gres: GresRequest) -> None:
             f"{_FAILED}. Based on --gpus-per-socket and --gpus-per-task requested number of tasks per sockets differ"
             " from --ntasks-per-socket."
         )
-    if not (_stated_task_count(request) or request.gres_per_job):
+    # Slurm's sbatch refuses --ntasks-per-node without -N here. Its srun takes that for one node, and torchx writes it.
+    fills_one_node = request.ntasks_per_node and not request.min_nodes
+    if not (_stated_task_count(request) or request.gres_per_job or fills_one_node):
         raise InvalidRequest(
             f"{_FAILED}. --gpus-per-task or --tres-per-task used without either --gpus or -n/--ntasks is not allowed."
         )

@@ -99,7 +99,7 @@ class TwoNodes(Rig):
         ("--gpus=1 --gres=gpu:2", "Failed to ensure --gpus >="),
         ("--gres=gpu:2 --gpus-per-socket=1 --sockets-per-node=1", "differ from --sockets-per-node"),
         ("-N1 -c2 --gpus-per-task=1", "without either --gpus or -n"),
-        ("--ntasks-per-node=2 --gpus-per-task=1", "without either --gpus or -n"),
+        ("-N1-2 --ntasks-per-node=2 --gpus-per-task=1", "without either --gpus or -n"),
         ("-n3 --ntasks-per-node=2 --gpus-per-task=1", "calls for --ntasks=4 and not 3"),
         ("-n1 --ntasks-per-node=2", "less than --ntasks-per-node"),
         ("-n3 --ntasks-per-gpu=2", "multiple of --ntasks-per-gpu"),
@@ -166,6 +166,10 @@ def test_a_step_that_contradicts_its_job_is_refused(job, step, cause):
     running = rig.sbatch(job)
     with pytest.raises(Failure, match=cause):
         rig.srun(running, step)
+
+
+def test_unlike_in_slurm_ntasks_per_node_is_count_enough_for_gpus_per_task():
+    assert counts(TwoNodes().sbatch("--ntasks-per-node=2 --gpus-per-task=1").placement) == Counts([2], [2], [2])
 
 
 def test_unlike_slurm_a_job_gets_neither_fewer_gpus_nor_more_cpus_than_it_asks_for():
