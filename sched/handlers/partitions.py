@@ -7,6 +7,7 @@ from batchyard.conf.records import PartitionConf
 from batchyard.conf.values.topology import find_topology
 from batchyard.sched.handlers.nodes import named_nodes
 from batchyard.sched.lifecycle import reconfigure
+from batchyard.sched.model.accounts import BAD_QOS
 from batchyard.sched.model.calls import DeletePartition, UpdatePartition
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.replies import BAD_PARTITION, Done, Refused
@@ -23,6 +24,7 @@ def create_or_update_partition(cluster: ClusterState, event: RpcReceived, rpc: U
     if not rpc.create and not exists:
         raise Refused(BAD_PARTITION, f"partition {rpc.name}")
     partition = _updated_partition(cluster, rpc)
+    _require_known_qos(cluster, partition, node_table.partitions.get(rpc.name))
     try:
         find_topology(node_table.topology_confs, partition.topology)
     except ValueError as error:
@@ -50,6 +52,18 @@ def _updated_partition(cluster: ClusterState, rpc: UpdatePartition) -> Partition
         return update_partition(old, rpc.values, list(cluster.node_table.nodes), node_sets)
     except ValueError as error:
         raise Refused("Invalid argument", str(error)) from None
+
+
+def _require_known_qos(cluster: ClusterState, new: PartitionConf, old: PartitionConf | None) -> None:
+    """Only the names that are new are checked, and none until sacctmgr has been used."""
+
+    def qos_names(partition: PartitionConf | None) -> set[str]:
+        names = (*partition.allow_qos, *partition.deny_qos, partition.qos) if partition else ()
+        return {name.lower() for name in names if name}
+
+    unknown = qos_names(new) - qos_names(old) - cluster.assoc_mgr.qos.keys()
+    if unknown and cluster.assoc_mgr.in_use:
+        raise Refused(BAD_QOS, f"there is no QOS '{min(unknown)}'")
 
 
 def delete_partition(cluster: ClusterState, event: RpcReceived, rpc: DeletePartition) -> Done:
