@@ -398,12 +398,6 @@ def propagated_limits(text: str) -> tuple[str, ...]:
     return tuple(map(values.one_of("all", "none", *RESOURCE_LIMITS), values.parse_list(text)))
 
 
-def mpi_type(text: str) -> str:
-    if text.lower().startswith("pmix"):
-        raise ValueError("PMIx is not supported: use pmi2, or start Open MPI with mpirun inside an allocation")
-    return values.one_of("none", "pmi2", "list")(text)
-
-
 def het_groups(value: str) -> tuple[int, ...]:
     """The offsets of components, as in 0,2-3."""
     offsets = ranges.parse_ranges(value.strip("[]"))

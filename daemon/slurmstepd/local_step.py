@@ -109,6 +109,13 @@ class LocalStep:
         return self.context.settings.sample_interval
 
     @property
+    def oom_kill_step(self) -> bool:
+        """Whether the whole step is killed when one of its processes runs out of memory."""
+        if self.program.oom_kill_step is not None:
+            return self.program.oom_kill_step
+        return "oomkillstep" in self.context.settings.task_plugin_parameters and not self.is_hook
+
+    @property
     def script_path(self) -> str:
         return os.path.join(self.directory, SCRIPT_FILE)
 
@@ -321,6 +328,7 @@ class LocalStep:
         variables |= {
             "SLURM_NODEID": str(distinct_nodes.index(context.node)),
             "SLURM_CPUS_ON_NODE": str(self.allocation.cpu_count),
+            "SLURM_OOM_KILL_STEP": "1" if self.oom_kill_step else "0",
             "SLURM_GTIDS": ",".join(map(str, self.step.ranks[self.node_id])),
             **self._topology_address.variables(context.node),
         }

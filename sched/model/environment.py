@@ -26,7 +26,6 @@ from batchyard.sched.model.step import BATCH_STEP, INTERACTIVE_STEP, Step, step_
 
 Variables = dict[str, str]
 
-PMI_VARIABLES = ("PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_JOBID")
 MPS_PERCENTAGE = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 
 # Variables whose names begin like this say which devices a step or task has. No launch inherits them.

@@ -90,7 +90,7 @@ def test_job_options(line, field, value):
         ("-B 4-4:2-2", ResourceRequest(sockets_per_node=4, cores_per_socket=2)),
         ("--threads-per-core=2 --hint=nomultithread", ResourceRequest(threads_per_core=2)),
         ("--exclusive=mcs", ResourceRequest(exclusive="USER")),
-        ("--exclusive=topo", ResourceRequest(exclusive="NODE")),
+        ("--exclusive=topo", ResourceRequest(exclusive="TOPO")),
         (
             "-n1 --tres-per-task=cpu=4,gres/gpu=2",
             ResourceRequest(
