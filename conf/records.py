@@ -289,6 +289,7 @@ class Settings(Record, frozen=True):
     mail_program: str = "/bin/mail"
     mail_domain: str = ""
     mpi_default: str = ""
+    mpi_ports: tuple[int, int] | None = None  # the first and the last of MpiParams=ports
     bcast_exclude: tuple[str, ...] = ("/lib", "/usr/lib", "/lib64", "/usr/lib64")
     bcast_parameters: tuple[str, ...] = ()  # in the letter case of the conf, since DestDir is a path
     task_plugin_parameters: tuple[str, ...] = ()  # TaskPluginParam

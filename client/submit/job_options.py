@@ -258,6 +258,7 @@ _FOR_SRUN = (
     _flag("async", "asynchronous", "submit the step and return at once; swait waits for it", commands=[SRUN]),
     _flag("parsable", "", "with --async, print only the step's id", commands=[SRUN]),
     _option("slurmd-debug=level", "slurmd_debug", values.one_of(*LOG_LEVELS, *digits), "show what the nodes do: verbose or debug", "SLURMD_DEBUG", commands=[SRUN]),
+    _option("resv-ports=count", "port_count", lambda text: parsers.count(text) if text else None, "ports to reserve on each node, from MpiParams=ports", "SLURM_RESV_PORTS", commands=[SRUN], implicit_value=""),
     _flag("E,preserve-env", "keep_counts", "leave SLURM_NNODES and SLURM_NTASKS as they are", commands=[SRUN]),
     _flag("X,disable-status", "", "pass Ctrl-C on to the tasks", "*DISABLE_STATUS", commands=[SRUN]),
     _flag("quit-on-interrupt", "", "end the step at the first Ctrl-C", commands=[SRUN]),
@@ -289,7 +290,7 @@ _REFUSED = (
     _unimplemented("container-save=path", "PYXIS_CONTAINER_SAVE", refused="--container-name keeps a container on its node", is_extension=True),
     _unimplemented("container-unshare=list", "PYXIS_CONTAINER_UNSHARE", refused="a container shares its node's network, IPC and host name", is_extension=True),
     _refused("resources=list", "use --licenses"),
-    _refused("resv-ports[=count]", "ports are not reserved", "SLURM_RESV_PORTS"),
+    _refused("resv-ports[=count]", "only steps reserve ports; give it to srun", commands=[SBATCH, SALLOC]),
     _refused("reboot", "nodes are not rebooted"),
     _refused("Z,no-allocate", "every step needs an allocation", commands=[SRUN]),
 )

@@ -203,13 +203,6 @@ _BY_VALUE = [
         },
         others=loss("jobs skip this plugin's rules"),
     ),
-    _list_key(
-        "MpiParams",
-        {
-            "ports": loss("no ports are reserved for steps"),
-            "disable_slurm_hydra_bootstrap": harmless("Hydra's variables are never set"),
-        },
-    ),
     _list_key("PrEpPlugins", {"prep/script": harmless("prologs and epilogs always run")})._replace(
         default="prep/script"
     ),

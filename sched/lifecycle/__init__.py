@@ -9,6 +9,9 @@ The modules on the way of a job, in reading order:
     lookup             Finds the records that a user names.
     step_creation      Starts a new step, or keeps it pending.
     step_placement     Fits a step into its job.
+    step_retries       Tries the pending steps again.
+    step_ports         The ports that steps reserve under MpiParams=ports.
+    async_steps        The steps of srun --async, which have no srun.
     step_transitions   A step's launch, its phases, and the commands to its nodes.
     step_results       What follows from a node's report that a step has ended.
     notifications      Mail, --notify, the warning signal, and replies to the commands that wait.
