@@ -32,7 +32,8 @@ class Support(NamedTuple):
         return self.level is SupportLevel.LOSS
 
 
-# By the value as Slurm's manual spells it. `name=#` takes a whole number, and `name=TEXT` any text.
+# By the value as Slurm's manual spells it. `name=#` takes a whole number, `name=#-#` a range,
+# and `name=TEXT` any text.
 SupportByValue = Mapping[str, Support]
 
 
@@ -66,6 +67,8 @@ def find_spelling(table: SupportByValue, item: str) -> str | None:
         return spellings[f"{name}=#"]
     if argument and f"{name}=text" in spellings:
         return spellings[f"{name}=text"]
+    if argument and f"{name}=#-#" in spellings:  # the key's own parser checks the range
+        return spellings[f"{name}=#-#"]
     # The code looks a working flag up as it is spelt, so with an argument that flag would not work.
     by_name = spellings.get(name)
     return by_name if by_name and table[by_name].level is not SupportLevel.WORKS else None

@@ -73,6 +73,7 @@ class ExecSpec(Struct, frozen=True, kw_only=True, gc=False):
     notices: Sequence[str]  # lines to write to its stderr before anything runs
     prologs: Sequence[bytes]  # task prologs, which run in order and may change the environment
     script_interpreter: bytes | None  # if the program is a batch script: what to blame if it cannot be executed
+    prolog_variables: Variables = {}  # for the task prologs alone
     cgroups: Sequence[str] = ()  # the directories of those to join
     container: ContainerToJoin | None = None
     bind_memory: Callable[[], None] | None = None  # called in the child, once it has its CPUs
@@ -184,7 +185,7 @@ def _execute(spec: ExecSpec) -> NoReturn:
     for notice in spec.notices:
         os.write(2, f"{notice}\n".encode())
     for prolog in spec.prologs:
-        _run_task_prolog(prolog, variables)
+        _run_task_prolog(prolog, variables, spec.prolog_variables)
     for limit in spec.resource_limits:
         resource.setrlimit(limit.resource, (limit.soft, limit.hard))
     if spec.container:
@@ -234,14 +235,14 @@ def _exit_with_error(error: BaseException, error_fd: int | None) -> NoReturn:
     os._exit(getattr(error, "errno", None) or 1)
 
 
-def _run_task_prolog(prolog: bytes, variables: Variables) -> None:
+def _run_task_prolog(prolog: bytes, variables: Variables, prolog_variables: Variables) -> None:
     """Its output may set and unset the task's variables, and print to the task's stdout."""
     import subprocess  # slow to import, and most tasks have no prolog
 
     try:
         done = subprocess.run(
             [prolog],
-            env=variables | {"SLURM_SCRIPT_CONTEXT": "prolog_task"},
+            env=variables | prolog_variables | {"SLURM_SCRIPT_CONTEXT": "prolog_task"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
         )

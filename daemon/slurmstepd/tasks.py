@@ -35,6 +35,7 @@ from batchyard.sched.model.usage import StepProcess, Usage, merge_usage
 
 if TYPE_CHECKING:
     from batchyard.daemon.slurmstepd.snapshot import SnapshotRunner
+    from batchyard.daemon.slurmstepd.x11 import X11Forwarder
 
 _USER_EPILOG_TIMEOUT = 5  # seconds
 _OOM_CHECK_INTERVAL = 1  # seconds, under --oom-kill-step
@@ -70,6 +71,7 @@ class TaskGroup:
         self._gpu_usage = GpuUsage(local)
         self._hook_output: OutputTail | None = None
         self._snapshot: SnapshotRunner | None = None
+        self._x11: X11Forwarder | None = None
         # A task that cannot be executed writes the reason into this pipe.
         self._error_reader, self._error_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -87,6 +89,7 @@ class TaskGroup:
 
     def start(self) -> None:
         """Raises OSError or ValueError, and some tasks may be running then."""
+        self._forward_x11()
         for local_id, task in enumerate(self._local.tasks):
             fds = self._stdio.open_for_task(task.rank)
             if self._local.is_hook:
@@ -99,7 +102,7 @@ class TaskGroup:
             self.running[pid] = task
             self._stdio.close_task_ends()
         self._stdio.on_tasks_started()
-        if self._oom_kills_step():
+        if self._local.oom_kill_step:
             self._watch_for_oom_kills()
 
     def signal_all(self, *numbers: int) -> None:
@@ -161,6 +164,8 @@ class TaskGroup:
         self._runtime.clean_up()
         if self._pmix:
             self._pmix.clean_up()
+        if self._x11:
+            self._x11.close()
         if self._snapshot:
             self._snapshot.close()
         output = self._hook_output.close() if self._hook_output else b""
@@ -169,12 +174,18 @@ class TaskGroup:
             with contextlib.suppress(OSError), open(path, "wb") as file:
                 file.write(output)
 
+    def _forward_x11(self) -> None:
+        if display := self._local.program.x11:
+            from batchyard.daemon.slurmstepd.x11 import X11Forwarder  # few steps need it
+
+            self._x11 = X11Forwarder(self._loop, self._local, display)
+            for task in self._local.tasks:
+                task.environment.update(self._x11.variables)
+
     def _exec_spec(self, task: Task, local_id: int, fds: TaskFds) -> ExecSpec:
         local = self._local
         if fds.pmi is not None:
             task.environment["PMI_FD"] = str(fds.pmi)
-        if not (local.is_batch or local.is_hook):
-            task.environment["SLURM_OOM_KILL_STEP"] = "1" if self._oom_kills_step() else "0"
         spec = local.exec_spec(task, fds)
         if local.program.bcast_path:
             spec = self._from_broadcast(spec)
@@ -253,16 +264,9 @@ class TaskGroup:
                 f"Detected {kills} oom_kill {events} in StepId={step.job}.{step_label(step.id)}."
                 " Some of the step tasks have been OOM Killed."
             )
-            if self._oom_kills_step():
+            if self._local.oom_kill_step:
                 self.oom_failure = f"a process on {self._local.context.node} was killed for lack of memory"
                 self.signal_all(signal.SIGKILL)
-
-    def _oom_kills_step(self) -> bool:
-        """--oom-kill-step goes before TaskPluginParam."""
-        local = self._local
-        if local.program.oom_kill_step is not None:
-            return local.program.oom_kill_step
-        return "oomkillstep" in local.context.settings.task_plugin_parameters and not local.is_hook
 
     def _watch_for_oom_kills(self) -> None:
         """The kernel may kill a task's child, whose end the supervisor does not see."""

@@ -63,7 +63,7 @@ def test_so_has_all_that_slurm_s_manual_names():
     for section, name, values in entries:
         key = key_in(section, name)
         for value in values:
-            spelt = f"{value}=1" if f"{value}=#" in key.values else value
+            spelt = f"{value}=1" if {f"{value}=#", f"{value}=#-#"} & key.values.keys() else value
             key.type.parse(spelt)
             unclassified += [f"{name}={value}" for _, support in key.support_by_value(spelt) if support is UNKNOWN]
     assert unclassified == []
@@ -77,7 +77,11 @@ def test_a_parameter_works_exactly_if_the_code_reads_it():
     read = set(re.findall(r'"(\w+)=?"', source))
     tables = (parameters.COMMUNICATION, parameters.DEPENDENCY, parameters.JOB_ACCT_GATHER, parameters.LAUNCH)
     tables += (parameters.PREEMPT, parameters.RECONFIG, parameters.SCHEDULER, parameters.SLURMCTLD, parameters.SLURMD)
-    levels = {name.lower().removesuffix("=#"): support.level for table in tables for name, support in table.items()}
+    levels = {
+        name.lower().removesuffix("-#").removesuffix("=#"): support.level
+        for table in tables
+        for name, support in table.items()
+    }
     assert [name for name, level in levels.items() if level is SupportLevel.WORKS and name not in read] == []
     assert [name for name, level in levels.items() if level is SupportLevel.LOSS and name in read] == []
 
