@@ -13,7 +13,7 @@ from batchyard.conf.files.key_table import ConfLine, Key, KeyTable, ParsedValue,
 from batchyard.conf.files.policy_keys import CPUS_PER_GPU, POLICY_KEYS, scheduler_parameter_fields
 from batchyard.conf.files.power import POWER_KEYS
 from batchyard.conf.files.problems import ConfReport, FilePosition
-from batchyard.conf.files.support import harmless, same_support
+from batchyard.conf.files.support import WORKS, harmless, same_support
 from batchyard.conf.files.task_keys import TASK_KEYS
 from batchyard.conf.files.value_types import (
     FALSE_WORDS,
@@ -79,6 +79,12 @@ def _parse_srun_ports(text: str) -> tuple[int, int] | None:
     return None if ports == (0, 0) else ports
 
 
+def _parse_mpi_ports(text: str) -> tuple[int, int] | None:
+    """Of the items of MpiParams, only `ports` has an effect."""
+    items = (item.lower().partition("=") for item in split_list(text))
+    return next((parse_port_range(value) for name, _, value in items if name == "ports"), None)
+
+
 def _parse_select_parameters(text: str) -> tuple[str, ...]:
     flags: tuple[str, ...] = _SELECT_FLAGS.parse(text)
     consumables = [name for name in _CONSUMABLES if name.lower() in flags]
@@ -120,6 +126,10 @@ _RLIMITS = choice_list(
 _SCRIPT_PATH = ValueType(lambda text: (text,) if text else ())  # a tuple, so that repeats of the key add up
 _SELECT_TYPE = choice("select/cons_tres", "select/linear")._replace(respell=respelling(cons_res="select/cons_tres"))
 
+_MPI_PARAMETERS = {
+    "ports=#-#": WORKS,
+    "disable_slurm_hydra_bootstrap": harmless("Hydra's variables are never set"),
+}
 _PRIVATE_DATA_SUPPORT = {
     "cloud": harmless("cloud nodes are always shown"),
     "events": harmless("sacctmgr lists no events"),
@@ -175,6 +185,7 @@ _GENERAL_KEYS = [
         note="ours: the smallest part of a GPU that a job may ask for",
     ),
     Key("MinJobAge", _SECONDS_OR_MAX, "300", "min_job_age"),
+    parameter_list("MpiParams", _MPI_PARAMETERS, "mpi_ports", ValueType(_parse_mpi_ports)),
     Key("OverTimeLimit", number_or_unlimited(" min"), "0", "over_time_limit"),
     Key("PrivateData", _PRIVATE_DATA, "none", "private_data", values=_PRIVATE_DATA_SUPPORT, is_list=True),
     Key("Prolog", _SCRIPT_PATH, "", "prolog", repeats=True),

@@ -12,7 +12,7 @@ import heapq
 
 from msgspec.structs import replace
 
-from batchyard.sched.lifecycle import step_creation, step_transitions
+from batchyard.sched.lifecycle import step_creation, step_ports, step_transitions
 from batchyard.sched.model.events import LogEvent, SaveStep
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import DISABLED, Done, Refused
@@ -56,7 +56,8 @@ def _try_to_start(cluster: ClusterState, job: Job, step: Step) -> bool:
     """Returns whether the step has left its queue: it has started, or it can no longer ever start."""
     request = StepRequest(job.id, step.spec, step.token, step.payload)
     try:
-        if placed := step_creation.place_step(cluster, step.id, request, idle=False):
+        placed = step_creation.place_step(cluster, step.id, request, idle=False)
+        if placed and step_ports.reserve(cluster, placed):
             step_transitions.start_pending(cluster, job, step, placed)
             return True
         step_creation.require_fit_when_idle(cluster, [request])  # the job may have lost a node

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.allocator.failure import CPUS, MEMORY, NODES, TASKS, FitFailure, describe_failure
-from batchyard.sched.lifecycle import step_transitions
+from batchyard.sched.lifecycle import step_ports, step_transitions
 from batchyard.sched.lifecycle.step_placement import StepFit, fit_step, hold_resources, node_resources_of
 from batchyard.sched.model.job import Job, JobState
 from batchyard.sched.model.replies import (
@@ -93,11 +93,11 @@ def _new_steps(cluster: ClusterState, requests: list[StepRequest]) -> list[Step]
     first_job = cluster.jobs[requests[0].job]
     number = next_step_number(cluster, first_job)
     are_in_one_job = len(requests) > 1 and not first_job.het_id
-    steps = []
+    steps: list[Step] = []
     for het_offset, (request, step_fit) in enumerate(_fit_components(cluster, requests, idle=False)):
         step_id = component_step_id(number, het_offset) if are_in_one_job else number
         step = _new_record(cluster, step_id, request, step_fit)
-        if not step:
+        if not step or not step_ports.reserve(cluster, step, starting_with=steps):
             return []
         steps.append(step)
     if len(steps) > 1:
@@ -206,6 +206,7 @@ def require_fit_when_idle(cluster: ClusterState, requests: list[StepRequest]) ->
             shortage = outcome.shortage
             message = BAD_GRES if shortage.gres else _SHORTAGE_MESSAGES.get(shortage.what, NOT_AVAILABLE)
             raise Refused(message, describe_failure(resolved, outcome, f"job {request.job}"))
+        step_ports.required_count(cluster, request.spec, outcome)
 
 
 # Pending steps

@@ -19,6 +19,7 @@ from math import inf
 
 from msgspec.structs import replace
 
+from batchyard.sched.lifecycle import step_ports
 from batchyard.sched.lifecycle.step_placement import hold_resources, node_resources_of
 from batchyard.sched.model.calls import SignalScope
 from batchyard.sched.model.events import SaveStep, SendToNode
@@ -287,6 +288,8 @@ def finish(cluster: ClusterState, job: Job, step: Step) -> None:
     for node_resources in allocation.node_resources:
         node_resources.release(step.id)
     allocation.retry_pending_steps = True
+    if step.ports:
+        step_ports.on_release(cluster, step)
 
 
 def _total_suspension(cluster: ClusterState, job: Job) -> float:

@@ -110,6 +110,7 @@ class StepSpec(Record, frozen=True):
     parent: int | None = None  # the step that this srun runs in
     interactive: bool = False  # is to salloc's shell what the batch step is to a script
     container: Container | None = None
+    port_count: Count | None = None  # --resv-ports; None leaves it to the step's tasks
     asynchronous: bool = False  # its srun leaves as soon as the step is accepted
 
 
@@ -149,6 +150,7 @@ class Step(Struct, omit_defaults=True, gc=False):
     payload: tuple[bytes, ...] = ()  # the digests of its program and environment
     ranks: tuple[tuple[int, ...], ...] = ()  # the tasks on each node; a component's count on from the earlier ones'
     het_layout: StepLayout | None = None  # set if it is a component of a heterogeneous step
+    ports: tuple[int, ...] = ()  # reserved for it on all its nodes
     holds_resources: bool = field(name="holds", default=False)  # other steps are kept from its resources
     state: JobState = JobState.RUNNING  # only lifecycle/step_transitions.py changes it
     unfinished_nodes: tuple[str, ...] = field(name="unfinished", default=())  # those that have not reported its end

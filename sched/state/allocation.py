@@ -12,7 +12,8 @@ FitKey = tuple[object, ...]
 
 def fit_key(spec: StepSpec) -> FitKey:
     """The options that decide whether a step fits."""
-    return spec.request, spec.exact, spec.overlap, spec.external, spec.inherit_gres, spec.relative, spec.pack
+    sharing = spec.exact, spec.overlap, spec.external
+    return spec.request, sharing, spec.inherit_gres, spec.relative, spec.pack, spec.port_count
 
 
 class StepRequest(NamedTuple):

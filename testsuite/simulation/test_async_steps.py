@@ -108,6 +108,22 @@ def test_swait_waits_for_pending_asynchronous_steps_and_not_for_waiting_sruns():
     assert job.running == [2]
 
 
+def test_a_step_waits_for_the_ports_that_a_step_of_another_job_has():
+    rig = CloudRig("NodeName=static CPUs=2\nMpiParams=ports=7000-7002")
+    first, second = rig.job(), rig.job()
+
+    def srun(job, **fields):
+        return rig.call(calls.CreateStep(rig.token(), job.id, StepSpec(overlap=True, **fields)), ANN)
+
+    assert srun(first)[0].step.ports == (7000, 7001)
+    assert srun(second, port_count=4)[0].message == "Requires more ports than can be reserved"
+    assert srun(second, port_count=0)[0].step.ports == ()
+    waiting = srun(second)
+    assert srun(second, port_count=1)[0].step.ports == (7002,)
+    rig.finish(first.id)
+    assert waiting[-1].step.ports == (7000, 7001)
+
+
 def test_not_even_root_may_attach_to_the_step_of_another():
     job = RunningJob()
     job.srun(asynchronous=False)
