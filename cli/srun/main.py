@@ -22,7 +22,7 @@ from batchyard.client.options import CommandLine, OptionValues
 from batchyard.client.rpc_client import RETRY_SECONDS, RpcClient
 from batchyard.client.submit.components import split_commands, with_propagated_options
 from batchyard.client.submit.context import SubmitContext
-from batchyard.client.submit.job_options import JOB_OPTIONS, SRUN, options_of, record_fields
+from batchyard.client.submit.job_options import HELP_HEADINGS, JOB_OPTIONS, SRUN, options_of, record_fields
 from batchyard.client.submit.job_spec import build_job_spec, check_operands
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.loop import EventLoop
@@ -41,6 +41,7 @@ COMMAND = Command(
     options_of(SRUN),
     operands="executable [args...]",
     options_first=True,
+    headings=HELP_HEADINGS,
     epilogue="Inside a job, srun takes its defaults from the job's options.",
 )
 

@@ -329,7 +329,7 @@ class StepRun:
             return
         if self._log.is_verbose:
             self._log_started_tasks()
-        if self._settings.sample_interval:
+        if self._local.sample_interval:
             self._loop.after(_FIRST_SAMPLE_DELAY, self._sample_usage)
         if "overmemorykill" in self._settings.gather_parameters and not self._local.is_hook:
             self._memory_check = MemoryLimitCheck(self._local)
@@ -382,7 +382,7 @@ class StepRun:
 
     def _sample_usage(self) -> None:
         self.tasks.sample()
-        self._loop.after(self._settings.sample_interval, self._sample_usage)
+        self._loop.after(self._local.sample_interval, self._sample_usage)
 
     def _check_memory(self) -> None:
         if not self._memory_check or not self.tasks.running:
