@@ -9,7 +9,6 @@ from math import inf
 
 from msgspec.structs import replace
 
-from batchyard.conf.files.ignored_keys import NO_DEFAULT_BINDING
 from batchyard.conf.files.key_table import ConfLine, Key, KeyTable, KeyValuePair, ParsedValue, ParsedValues
 from batchyard.conf.files.nodes import check_nodes_exist
 from batchyard.conf.files.policy_keys import CPUS_PER_GPU, PREEMPT_MODE, PREEMPT_MODE_SUPPORT, TRES_WEIGHTS
@@ -33,6 +32,7 @@ from batchyard.conf.files.value_types import (
 )
 from batchyard.conf.records import ANY_FEATURE, NodeConf, NodeSetConf, PartitionConf, TopologyConf
 from batchyard.conf.values import hostlist
+from batchyard.conf.values.binding import parse_cpu_bind_default
 from batchyard.conf.values.topology import expand_hostlist_functions
 
 _DEFAULT_JOBS_PER_CPU = 4  # for OverSubscribe=YES or FORCE without a count
@@ -101,7 +101,7 @@ PARTITION = KeyTable(
     Key("AllocNodes", _ALLOC_NODES, field="alloc_nodes"),
     Key("Alternate", _OPTIONAL_NAME, field="alternate"),
     Key("Default", _BOOLEAN, field="default"),
-    Key("CpuBind", support=NO_DEFAULT_BINDING),
+    Key("CpuBind", ValueType(parse_cpu_bind_default), field="cpu_bind"),
     Key("QoS", _QOS, field="qos"),
     Key("DefaultTime", duration("NONE"), field="default_time"),
     Key("DisableRootJobs", _BOOLEAN, field="disable_root_jobs"),

@@ -2,9 +2,10 @@
 
 All of it is level-triggered. Any change wakes the subsystem, and `tick` then compares each reservation with the clock:
 
-    before its end   Note that it has begun, and replace nodes that are down (or under REPLACE, in use).
-    after its end    Time out its running jobs, once ResvOverRun has passed. If it recurs, move to the next occurrence.
-                     If not, take it from its pending jobs and hold them, and delete it when its last job has ended.
+    before its end   Note that it has begun, run ResvProlog, and replace nodes that are down (or under REPLACE, in use).
+    after its end    Run ResvEpilog. Time out its running jobs, once ResvOverRun has passed. If it recurs, move to the
+                     next occurrence. If not, take it from its pending jobs and hold them, and delete it when its last
+                     job has ended.
 
 Under PURGE_COMP, a reservation that has had no jobs for a while counts as ended.
 """
@@ -19,6 +20,7 @@ from batchyard.sched.lifecycle import job_transitions, step_transitions
 from batchyard.sched.lifecycle.notifications import WARNING_SIGNAL
 from batchyard.sched.model.bitmaps import ALL_BITS
 from batchyard.sched.model.calls import SignalScope
+from batchyard.sched.model.elastic import RunPowerProgram
 from batchyard.sched.model.events import LogEvent
 from batchyard.sched.model.job import USER_HOLD, Identity, Job, JobSpec, JobState
 from batchyard.sched.model.reasons import PendingReason
@@ -35,6 +37,7 @@ from batchyard.sched.state.reservations import (
 from batchyard.sched.state.subsystem import Subsystem
 
 _DAY = 86400
+_DEFAULT_PROGRAM_TIMEOUT = _DAY  # for ResvProlog and ResvEpilog
 _INSTANT = 0.001  # seconds
 _PLANNING_HORIZON = 8 * _DAY  # a job that reservations keep out for longer gets no backfill reservation yet
 _PROBATION = 10  # seconds before a node that has come back may replace another
@@ -146,7 +149,7 @@ def delete_reservation(cluster: ClusterState, reservation: ResolvedReservation) 
 
 
 def move_to_next_occurrence(cluster: ClusterState, reservation: ResolvedReservation, starting_after: float) -> None:
-    record = reservation.record
+    record = _run_epilog(cluster, reservation).record
     start = next_occurrence(record.start, reservation.recurrence, max(record.start, starting_after))
     if start == inf:  # no later date can be represented, so this occurrence is the last
         flags = tuple(flag for flag in record.flags if flag != reservation.recurrence)
@@ -196,11 +199,14 @@ def _advance(cluster: ClusterState, reservation: ResolvedReservation) -> None:
 
     if now < min(end, purge_time):
         _set_active(cluster, reservation, reservation.is_active(now))
+        if reservation.is_active(now):
+            reservation = _run_prolog(cluster, reservation)
         _replace_nodes(cluster, reservation)
     elif reservation.recurrence:
         # After its end, a later occurrence may be under way already. After a purge, the current one is skipped.
         move_to_next_occurrence(cluster, reservation, now - reservation.duration if end <= now else now)
     else:
+        reservation = _run_epilog(cluster, reservation)
         _detach_pending_jobs(cluster, record.name, hold="NO_HOLD_JOBS_AFTER_END" not in reservation.flags)
         if record.name in manager.jobs:  # its record stays for as long as jobs run in it
             _set_active(cluster, reservation, False)
@@ -210,6 +216,31 @@ def _advance(cluster: ClusterState, reservation: ResolvedReservation) -> None:
     for time in (record.start, end, purge_time):
         if time > now:
             manager.wake_by(time)
+
+
+def _run_prolog(cluster: ClusterState, reservation: ResolvedReservation) -> ResolvedReservation:
+    """Run ResvProlog once in each occurrence, even across a restart. Return the reservation as it is then."""
+    settings = cluster.settings
+    if reservation.record.has_begun or not (settings.reservation_prolog or settings.reservation_epilog):
+        return reservation
+    _run_program(cluster, settings.reservation_prolog, reservation.name, settings.prolog_timeout)
+    put_reservation(cluster, replace(reservation.record, has_begun=True))
+    return cluster.reservations.by_name[reservation.name]
+
+
+def _run_epilog(cluster: ClusterState, reservation: ResolvedReservation) -> ResolvedReservation:
+    """Run ResvEpilog once for an occurrence that had begun. Return the reservation as it is then."""
+    settings = cluster.settings
+    if not reservation.record.has_begun:
+        return reservation
+    _run_program(cluster, settings.reservation_epilog, reservation.name, settings.epilog_timeout)
+    put_reservation(cluster, replace(reservation.record, has_begun=False))
+    return cluster.reservations.by_name[reservation.name]
+
+
+def _run_program(cluster: ClusterState, path: str, reservation_name: str, timeout: int | None) -> None:
+    if path:
+        cluster.effects.append(RunPowerProgram((path, reservation_name), timeout or _DEFAULT_PROGRAM_TIMEOUT))
 
 
 def _set_active(cluster: ClusterState, reservation: ResolvedReservation, is_active: bool) -> None:

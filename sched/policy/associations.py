@@ -17,6 +17,7 @@ from batchyard.sched.state.cluster import ClusterState
 
 def admit(cluster: ClusterState, spec: JobSpec, owner: Identity, job: Job | None) -> JobSpec:
     """Return a submission, or an update of `job`, with its association, account, QOS and WCKey; or raise Refused."""
+    spec = replace(spec, account=spec.account.lower(), qos=spec.qos.lower())  # as sacctmgr keeps all names
     if job and _accounting_fields(spec) == _accounting_fields(job.spec):
         return replace(spec, association=job.spec.association)
     assoc_mgr = cluster.assoc_mgr
@@ -115,7 +116,7 @@ def _requested_qos(cluster: ClusterState, spec: JobSpec, is_update: bool) -> lis
     enforced = "qos" in cluster.settings.enforce
     if not (cluster.assoc_mgr.in_use or enforced):
         return [spec.qos]
-    names = [name for name in spec.qos.lower().split(",") if name in known or is_update or enforced]
+    names = [name for name in spec.qos.split(",") if name in known or is_update or enforced]
     return sorted(names, key=lambda name: -known[name].priority if name in known else 0)
 
 

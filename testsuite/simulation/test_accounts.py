@@ -68,7 +68,7 @@ def waiting(rig, caller, **fields):
 
 def test_any_name_goes_until_sacctmgr_is_used():
     rig = Rig()
-    assert charged(rig, ROOT, account="Any", qos="Thing") == ("Any", "Thing")
+    assert charged(rig, ROOT, account="Any", qos="Thing") == ("any", "thing")
     assert charged(rig, ADA, association=2) == ("", "normal")
     assert rig.cluster.jobs[2].spec.association == 0
     manage(rig, "modify qos normal set MaxTRESPerUser=gres/gpu=4")
@@ -203,6 +203,26 @@ def test_private_data_hides_other_users_and_accounts():
     assert seen(BOB) == ([], ["bob"], {("team", "bob"): {"MaxJobs": {"": 5}}})
     accounts, users, members = seen(ADA)
     assert (accounts, users, sorted(user for _, user in members)) == (["team"], ["ada"], ["ada", "ada", "bob"])
+
+
+def test_deleting_a_wckey_or_an_account_keeps_the_user():
+    rig = lab("modify user bob set WCKeys=x,y")
+    database = rig.cluster.assoc_mgr.database
+    assert manage(rig, "delete user bob WCKey=x", BOB) == ACCESS_DENIED
+    manage(rig, "delete user bob WCKey=x")
+    assert database.users["bob"].wckeys == ("y",) and database.user_associations("bob")
+
+    manage(rig, "add coordinator eve Account=team")
+    manage(rig, "delete account lab,other")
+    assert sorted(database.users) == ["ada", "bob", "eve", "root"] and not database.user_associations("bob")
+    assert sorted(database.accounts) == ["root", "team"] and not database.accounts["team"].coordinators
+
+
+def test_a_user_is_added_to_their_default_account_and_to_those_of_the_others_that_exist():
+    rig = lab("add cluster far")
+    assert manage(rig, "add user new Account=team,nowhere DefaultAccount=other") is None
+    added = rig.cluster.assoc_mgr.database.user_associations("new")
+    assert [(each.account, each.is_default) for each in added] == [("team", False), ("other", True)]
 
 
 def test_a_retry_adds_nothing_twice():

@@ -14,6 +14,7 @@ from simulation.rig import NODES, ROOT, Rig, requests
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.conf.values.times import next_occurrence
 from batchyard.sched.model import calls
+from batchyard.sched.model.elastic import RunPowerProgram
 from batchyard.sched.model.job import Identity, JobRef, JobSpec, JobState, WarningSignal
 from batchyard.sched.model.replies import Refusal
 from batchyard.sched.model.reservations import (
@@ -247,6 +248,22 @@ def test_a_replacement_may_come_from_a_reservation_with_overlap(other, own_flags
     assert rig.reserve(node_count=1, flags=own_flags).nodes == ("a",)
     rig.ask(calls.UpdateNodes(("a",), "DRAIN", "test"))
     assert rig.records()["r"].nodes == (("b",) if replaced else ("a",))
+
+
+@pytest.mark.parametrize(("flags", "expected"), [((), "begin end"), (("DAILY",), "begin end begin")])
+def test_the_prolog_and_the_epilog_run_once_for_each_occurrence(flags, expected):
+    rig = ReservationRig(reservation_prolog="begin", reservation_epilog="end", reservation_over_run=5)
+    effects = []
+    rig.observe = effects.append
+    rig.reserve(after=60, node_count=1, flags=flags)
+    rig.job(ANN, None, "r")
+    for seconds in (60, HOUR, DAY - HOUR):
+        rig.wait(seconds)
+        rig.restart()
+    rig.finish_completing_jobs()
+    rig.ask(DeleteReservation("r"))
+    commands = [effect.argv for effect in effects if isinstance(effect, RunPowerProgram)]
+    assert commands == [(program, "r") for program in expected.split()]
 
 
 def test_the_duration_grows_and_shrinks():

@@ -74,6 +74,8 @@ def test_a_tree_shows_what_is_inherited():
             ["high|DenyOnLimit,NoDecay|gres/gpu:a100=1.5,mem=2G|3|00:01:30"],
         ),
         ("tres type=license format=type,name", ["license|cad"]),
+        ("cluster withfed wolimits format=cluster,federation,fedstate,id", ["tux||NA|0"]),
+        ("problem account=art user=bob", ["||bob|User does not have a uid"]),
         ("wckey", ["x|tux|bob", "y|tux|bob"]),
         ("cluster format=cluster,nodecount,qos", ["tux|1|normal"]),
     ],
@@ -130,6 +132,10 @@ def test_what_is_refused_changes_nothing():
         "delete qos normal": "not allowed",
         "-r add qos more": "readonly",
         "show assoc format=colour": "Unknown field",
+        "modify job set comment=all": "No conditions",
+        "modify job jobid= set comment=all": "needs a value",
+        "modify job jobid=999 set comment=none": "Nothing modified",
+        "modify job jobid=1 set derivedexitcode=1:0": "Invalid value for DerivedExitCode",
         "show events": "not supported",
         "load /dev/null": "no Cluster line",
     }
@@ -178,7 +184,7 @@ OF_OWNERS = ":".join(
 SLURM_DUMP = f"""\
 # To edit this file start with a cluster line
 QOS - 'wide':Description='Wide jobs':Flags='DenyOnLimit,NoDecay':GraceTime=60:LimitFactor=2.000000:{OF_ALL}:{OF_OWNERS}\
-:MinTRESPerJob=cpu=1:Preempt='normal':PreemptMode='cluster':PreemptExemptTime=00:10:00:UsageFactor=1.000000\
+:MinTRESPerJob=cpu=1:Preempt='normal':PreemptMode='cluster':PreemptExemptTime=600:UsageFactor=1.000000\
 :UsageThreshold=0.500000
 Cluster - 'old':Classification='Capability':Fairshare=1:{OF_ASSOCIATIONS}
 Parent - 'root'  # the top
@@ -197,6 +203,8 @@ def test_every_field_of_slurm_s_own_dump_loads():
     query = "assoc cluster=old account=speech format=user,share,comment,maxwall"
     assert listed(query) == wanted
     assert listed("account speech format=description") == ["bo's lab: #2"]
+    assert listed("qos wide format=preemptexempttime") == ["00:10:00"]
+    assert sacctmgr("-i load old.cfg") == "For cluster old\n Nothing new added.\n"
     assert listed("assoc comment='Grant 7, until May' format=account") == ["speech"]
 
     sacctmgr("dump old file=ours.cfg")
@@ -214,3 +222,24 @@ def test_an_open_quote_in_a_dump_names_its_line():
 def test_a_job_is_charged_to_its_account():
     sacctmgr(f"-i add user {ME} account=art qos=high")
     assert atf.run_command_output("srun -A art -t1 printenv SLURM_JOB_ACCOUNT SLURM_JOB_QOS") == "art\nhigh\n"
+
+
+def test_the_record_of_a_finished_job_is_modified():
+    job = atf.submit_job_sbatch("--wait --comment=old --wrap true", fatal=True)
+    assert "Changes Discarded" in sacctmgr(f"modify job {job} set Comment=unasked < /dev/null")
+    report = sacctmgr(f"-i modify job where JobID={job} set AdminComment='A b' DerivedExitCode=768 TRES=energy=7")
+    assert report.startswith(f" Modified jobs...\n  {job} submitted at ")
+    fields = "Comment,AdminComment,DerivedExitCode,ConsumedEnergyRaw,State"
+    assert atf.run_command_output(f"sacct -XnP -j {job} -o {fields}") == "old|A b|3:0|7|COMPLETED\n"
+
+
+def test_scontrol_shows_the_limits_with_their_usage():
+    job = atf.submit_job_sbatch("-A ART -t 5 --wrap 'sleep 600'", fatal=True)
+    atf.wait_for_job_state(job, "RUNNING", fatal=True)
+    shown = atf.run_command_output("scontrol show assoc_mgr accounts=Science qos=high flags=assoc,qos", fatal=True)
+    assert "User Records" not in shown and "Account=physics" not in shown
+    assert "Account=science UserName= " in shown and "    GrpTRES=cpu=8(1),mem=N(" in shown
+    assert f"    User Limits\n      {ME}({os.getuid()})\n        MaxJobsPU=3(1) " in shown
+    assert "    GrpTRESRunMins=cpu=N(5)," in shown
+    assert atf.run_command_output("sshare -hP -A science -o account,rawshares") == "science|50\n"
+    atf.cancel_all_jobs()
