@@ -19,7 +19,7 @@ from batchyard.client.transport.codec import encode
 from batchyard.client.transport.program import Program, StreamRoute
 from batchyard.conf.records import Settings
 from batchyard.sched.model.calls import CreateStep
-from batchyard.sched.model.filenames import differs_by_node_or_task, expand
+from batchyard.sched.model.filenames import DEV_NULL, differs_by_node_or_task, expand
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.replies import Refused, StepUpdate
 
@@ -71,7 +71,7 @@ def _with_files(fields: RecordFields, console: Console) -> RecordFields:
     if streams.is_standard_stream(stdin) or stdin.isdigit():
         if stdin:
             console.warn("an asynchronous step cannot read srun's input, so it gets none")
-        stdin = b"none"
+        stdin = DEV_NULL
     stdout, stderr = (_DEFAULT_OUTPUT if streams.is_standard_stream(mode) else mode for mode in (stdout, stderr))
     return fields | {"stdin": stdin, "stdout": stdout, "stderr": stderr}
 
