@@ -285,6 +285,9 @@ class Job(Struct, omit_defaults=True, gc=False):
     not_before: float = 0  # --begin, or the end of a requeued job's backoff
     eligible_time: float = 0  # when no hold, dependency or begin time kept it back any more
     accrue_time: float | None = None  # since when its age counts; None is its eligible time, and 0 is not at present
+    # Where backfill has a reservation for it. Only the copies that answer a ListJobs have these two.
+    expected_start: float = 0
+    expected_nodes: tuple[str, ...] = ()
     start_time: float = 0
     end_time: float = 0
     suspend_time: float = 0  # when its present suspension began

@@ -18,7 +18,7 @@ pytestmark = [
 ]
 hosts = test_hosts.setup  # the fixture that makes the hosts, and starts their daemons
 
-SHOW_SIZE = """sh -c 'echo $SLURMD_NODENAME $(xdpyinfo 2>/dev/null | grep -o "321x123" || echo none)'"""
+SHOW_SIZE = """sh -c 'echo $SLURMD_NODENAME $(xdpyinfo 2>/dev/null | grep -om1 "321x123" || echo none)'"""
 # It asks for the server's greeting with a wrong cookie, and prints what comes back.
 STRANGER = """
 import os, socket, struct
