@@ -4,8 +4,8 @@ The policy is chosen and set in the task's own process, once that has its cgroup
 NUMA nodes of the CPUs that it may then run on. The kernel keeps the policy across the exec.
 """
 
+import glob
 import os
-from pathlib import Path
 from typing import NamedTuple
 
 from batchyard.conf.values import memory_binding
@@ -14,7 +14,7 @@ from batchyard.daemon.slurmstepd import linux
 from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.environment import Variables
 
-NUMA_DIRECTORY = Path("/sys/devices/system/node")
+NUMA_DIRECTORY = "/sys/devices/system/node"
 _LABELS = {
     memory_binding.NONE: "NONE",
     memory_binding.LOCAL: "LOC",
@@ -60,11 +60,11 @@ def bind_memory(task: TaskMemoryBinding) -> None:
 
 def choose_numa_nodes(binding: MemoryBinding, local_id: int, cpus: set[int]) -> list[int]:
     """None at all leaves the task unbound. Raises OSError if the binding names a NUMA node that is not there."""
-    present = sorted(int(path.name.removeprefix("node")) for path in NUMA_DIRECTORY.glob("node[0-9]*"))
+    present = sorted(int(name.removeprefix("node")) for name in glob.glob("node[0-9]*", root_dir=NUMA_DIRECTORY))
     if binding.type == memory_binding.NONE or not present:  # a kernel without NUMA has only one kind of memory
         return []
     if binding.type == memory_binding.LOCAL:
-        return [each for each in present if any((NUMA_DIRECTORY / f"node{each}/cpu{cpu}").exists() for cpu in cpus)]
+        return [each for each in present if any(_has_cpu(each, cpu) for cpu in cpus)]
     if binding.type == memory_binding.RANK:
         return [present[local_id % len(present)]]
     value = binding.values[local_id % len(binding.values)]
@@ -72,3 +72,7 @@ def choose_numa_nodes(binding: MemoryBinding, local_id: int, cpus: set[int]) -> 
     if missing := set(named).difference(present):
         raise OSError(f"NUMA node {min(missing)} does not exist, so --mem-bind cannot bind local task {local_id} to it")
     return named
+
+
+def _has_cpu(numa_node: int, cpu: int) -> bool:
+    return os.path.exists(f"{NUMA_DIRECTORY}/node{numa_node}/cpu{cpu}")

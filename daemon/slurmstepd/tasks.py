@@ -22,7 +22,6 @@ from batchyard.daemon.slurmstepd.accounting import GpuUsage, ProcessUsage
 from batchyard.daemon.slurmstepd.context import HOOK_OUTPUT_FILE
 from batchyard.daemon.slurmstepd.exec import ExecSpec, TaskFds, spawn
 from batchyard.daemon.slurmstepd.local_step import LocalStep, Task
-from batchyard.daemon.slurmstepd.pmix.server_process import PmixServerProcess
 from batchyard.daemon.slurmstepd.runtimes.base import TaskRuntime
 from batchyard.daemon.slurmstepd.stdio.pipes import OutputTail
 from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
@@ -34,6 +33,7 @@ from batchyard.sched.model.telemetry import GpuReadings
 from batchyard.sched.model.usage import StepProcess, Usage, merge_usage
 
 if TYPE_CHECKING:
+    from batchyard.daemon.slurmstepd.pmix.server_process import PmixServerProcess
     from batchyard.daemon.slurmstepd.snapshot import SnapshotRunner
     from batchyard.daemon.slurmstepd.x11 import X11Forwarder
 
@@ -64,28 +64,23 @@ class TaskGroup:
         self._on_end = on_end
         self._epilogs: dict[int, _RunningEpilog] = {}  # by pid
         self._task_children = TaskChildren(local, self.running)
-        self._pmix = PmixServerProcess(loop, local, runtime, stdio) if local.program.pmix else None
         self._has_ended = False
         self._kill_timer: Timer | None = None
         self._process_usage = ProcessUsage(local.context.node)
         self._gpu_usage = GpuUsage(local)
         self._hook_output: OutputTail | None = None
         self._snapshot: SnapshotRunner | None = None
+        self._pmix: PmixServerProcess | None = None
         self._x11: X11Forwarder | None = None
         # A task that cannot be executed writes the reason into this pipe.
         self._error_reader, self._error_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def prepare(self, on_ready: Callback, on_failure: Callable[[OSError], object]) -> None:
         """Start what the tasks need, without blocking, and then call one of the two."""
-
-        def on_runtime_ready() -> None:
-            if self._pmix:
-                self.preparation = "starting the PMIx server"
-                self._pmix.start(on_ready, on_failure)
-            else:
-                on_ready()
-
-        self._runtime.start(on_runtime_ready, on_failure)
+        if self._local.program.pmix:
+            self._runtime.start(partial(self._start_pmix_server, on_ready, on_failure), on_failure)
+        else:
+            self._runtime.start(on_ready, on_failure)
 
     def start(self) -> None:
         """Raises OSError or ValueError, and some tasks may be running then."""
@@ -173,6 +168,13 @@ class TaskGroup:
             path = os.path.join(self._local.directory, HOOK_OUTPUT_FILE)
             with contextlib.suppress(OSError), open(path, "wb") as file:
                 file.write(output)
+
+    def _start_pmix_server(self, on_ready: Callback, on_failure: Callable[[OSError], object]) -> None:
+        from batchyard.daemon.slurmstepd.pmix.server_process import PmixServerProcess  # most steps need none
+
+        self.preparation = "starting the PMIx server"
+        self._pmix = PmixServerProcess(self._loop, self._local, self._runtime, self._stdio)
+        self._pmix.start(on_ready, on_failure)
 
     def _forward_x11(self) -> None:
         if display := self._local.program.x11:

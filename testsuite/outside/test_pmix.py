@@ -100,6 +100,14 @@ def test_a_step_inside_a_rank_inherits_nothing_that_leads_to_its_server(ring):
     assert "backing_directory" not in output
 
 
+@pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root and setpriv")
+def test_the_server_is_a_process_of_the_job_s_user(ring):
+    atf.require_other_users()
+    atf.make_bash_script("task", f"stat -c %u /proc/$(echo $PMIX_SERVER_URI2 | grep -Po '(?<=server.)[0-9]+'); {ring}")
+    nameless_user = "setpriv --reuid=61101 --regid=61101 --clear-groups env HOME=$PWD"
+    assert atf.run_command_output(f"{nameless_user} {SRUN} ./task", fatal=True) == "61101\n1 ranks: node1\n"
+
+
 def test_another_version_of_libpmix_is_refused_in_one_line(ring):
     [line] = atf.run_command_error("srun --mpi=pmix_v99 true", xfail=True, fatal=True).splitlines()
     assert line.endswith("and not for pmix_v99")

@@ -69,6 +69,8 @@ class PmixServerProcess:
             srun_fd=self._stdio.open_for_pmix_server(),
         )
         settings = {name: value for name, value in local.submitted_environment.items() if name.startswith("PMIX_MCA_")}
+        # libpmix looks for more settings in the home, and crashes if it finds no home, as for a user without a name.
+        settings["HOME"] = local.submitted_environment.get("HOME") or self._directory
         try:
             self._pid = self._service.spawn(_SERVER, request, self._runtime.wrap_epilog, settings, request.srun_fd)
         finally:
