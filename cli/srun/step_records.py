@@ -7,6 +7,8 @@ What a step inherits from its job is decided in sched/model/step_inheritance.py.
 import os
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from batchyard.cli.srun import mpi, streams
 from batchyard.cli.srun.multiprog import MultiProg
 from batchyard.client.errors import Failure
@@ -14,6 +16,7 @@ from batchyard.client.options import OptionValues
 from batchyard.client.submit.container import build_container
 from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.job_environment import (
+    job_umask,
     option_variables,
     select_exported,
     submission_variables,
@@ -29,6 +32,7 @@ from batchyard.client.submit.job_spec import (
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.client.transport.program import Program, SrunAddress, StreamRoute
 from batchyard.conf.records import Settings
+from batchyard.conf.values.gres import gpu_count
 from batchyard.sched.model import environment, step_inheritance, validation
 from batchyard.sched.model.environment import Variables
 from batchyard.sched.model.job import Job
@@ -93,13 +97,21 @@ def _build_step_request(invocation: SrunInvocation, job: Job) -> ResourceRequest
             validation.check_step_node_count(request, job)
         if "relative" in fields:
             validation.check_relative(request, invocation.own_job)
+            validation.check_relative_node_count(request, job, fields["relative"])
     except validation.InvalidRequest as invalid:
         raise Failure(str(invalid)) from None
     request = without_unmet_ntasks_per_node(request, len(job.placement), context)
-    narrowed = step_inheritance.request_from_relative_node(request, job, fields.get("relative", 0))
-    if narrowed.min_nodes != request.min_nodes:
-        context.warn(f"--relative leaves only {narrowed.min_nodes} nodes")
-    return narrowed
+    return _without_too_few_gpus(request, context)
+
+
+def _without_too_few_gpus(request: ResourceRequest, context: SubmitContext) -> ResourceRequest:
+    """As in Slurm, a step's --gpus gives way to --gpus-per-task, even if that is only inherited from the job."""
+    in_all = gpu_count(request.gres_per_job)
+    for_tasks = gpu_count(request.gres_per_task) * (request.ntasks or 1)
+    if not 0 < in_all < for_tasks:
+        return request
+    context.warn(f"can't honor --gpus={in_all}, since --gpus-per-task calls for {for_tasks}, so it is ignored")
+    return replace(request, gres_per_job=())
 
 
 def _enclosing_step(context: SubmitContext, job: Job) -> int | None:
@@ -147,7 +159,7 @@ def build_program(
         argv_by_task=argv_by_task,
         search_path=os.fsencode(context.environ.get("PATH", "")),
         work_dir=work_dir,
-        umask=context.umask,
+        umask=job_umask(context),
         limits=context.resource_limits,
         srun=srun_address,
         stdin=stdin,
@@ -187,7 +199,7 @@ def build_environment(
     variables["SLURM_JOB_NODES"] = str(len(job.placement))
     if srun_address:
         variables |= _srun_address_variables(srun_address)
-    variables["SLURM_UMASK"] = f"{context.umask:04o}"
+    variables["SLURM_UMASK"] = f"{job_umask(context):04o}"
     variables["SRUN_DEBUG"] = str(_DEFAULT_SRUN_DEBUG + verbosity)
     return variables
 

@@ -2,7 +2,8 @@
 
 A record takes each field that has the name of one of its own, so most options need no code here. This module handles
 the options that only mean something together. Whether the result is a valid request is for the core to say: its rules
-(sched/model/validation.py) are called here too, so that a mistake is reported before anything is started or sent.
+(validation.py and gres_counts.py in sched/model/) are called here too, so that a mistake is reported before anything is
+started or sent.
 """
 
 import os
@@ -21,7 +22,7 @@ from batchyard.client.submit.context import SubmitContext
 from batchyard.client.submit.lookalikes import lookalike_advice
 from batchyard.client.submit.parsers import RecordFields
 from batchyard.conf.records import Gres
-from batchyard.conf.values.gres import GPU, SHARED_GRES
+from batchyard.conf.values.gres import GPU, SHARED_GRES, gpu_count
 from batchyard.conf.values.integers import divide_rounding_up
 from batchyard.sched.model import gres_counts, validation
 from batchyard.sched.model.job import JobKind, JobSpec
@@ -50,7 +51,7 @@ def build_job_spec(
     if kind is JobKind.BATCH:
         request = _with_batch_task_count(request)
     if request.cpus_per_gpu:
-        request = _with_nodes_for_cpus_per_gpu(without_unmet_ntasks_per_node(request, request.max_nodes, context))
+        request = _with_tasks_on_cpus_of_gpus(request, context)
     try:
         validation.check_segment_size(request)
     except validation.InvalidRequest as invalid:
@@ -86,16 +87,19 @@ def _with_batch_task_count(request: ResourceRequest) -> ResourceRequest:
     return replace(request, ntasks=min(ANY_NUMBER, request.fixed_node_count * prod(filter(None, parts_of_node))))
 
 
-def _with_nodes_for_cpus_per_gpu(request: ResourceRequest) -> ResourceRequest:
-    """Where --cpus-per-gpu gives a node fewer CPUs than the job has tasks, a job without -N takes more nodes."""
+def _with_tasks_on_cpus_of_gpus(request: ResourceRequest, context: SubmitContext) -> ResourceRequest:
+    """Under --cpus-per-gpu it is those CPUs that limit a node's tasks. A job without -N takes more nodes for more."""
+    gpus = gpu_count(request.gres_per_job) or gpu_count(request.gres_per_node) * request.max_nodes
+    if request.ntasks <= gpus * request.cpus_per_gpu:
+        return without_unmet_ntasks_per_node(request, request.max_nodes, context)
     cpus_per_node = gres_counts.cpus_for_whole_gpus(request, request.gres_per_node)
-    if not cpus_per_node or request.min_nodes or request.gres_per_job or request.ntasks <= cpus_per_node:
-        return request
-    return replace(request, min_nodes=divide_rounding_up(request.ntasks, cpus_per_node))
+    if 0 < cpus_per_node < request.ntasks and not (request.min_nodes or request.gres_per_job):
+        return replace(request, min_nodes=divide_rounding_up(request.ntasks, cpus_per_node))
+    return request
 
 
 def without_unmet_ntasks_per_node(request: ResourceRequest, nodes: int, context: SubmitContext) -> ResourceRequest:
-    """Let -n win if these nodes are too few for it. Slurm does so for a step, and for a job with --cpus-per-gpu."""
+    """Let -n win if these nodes are too few for it."""
     per_node = request.ntasks_per_node
     if not 0 < nodes * per_node < request.ntasks:
         return request

@@ -47,6 +47,11 @@ def format_gres(items: Iterable[Gres], separator: str = ":") -> str:
     return ",".join(texts)
 
 
+def gpu_count(items: Iterable[Gres]) -> Amount:
+    """Of all types together."""
+    return sum(item.count for item in items if item.name == GPU)
+
+
 def is_gres_name(text: str) -> bool:
     """Whether this can be a name or type. `1g.10gb` can; `2k` and `1.5` are meant as counts."""
     return bool(_WORD.fullmatch(text)) and not _NUMERIC.fullmatch(text)

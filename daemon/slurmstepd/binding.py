@@ -3,7 +3,7 @@
 The controller has decided what the step holds here. This module divides that among the tasks, by --gpus-per-task,
 --ntasks-per-gpu, --tres-bind and --cpu-bind, so that a task's devices are near its CPUs where that is possible:
 
-1. Give the tasks their CPUs, in order.
+1. Give the tasks their CPUs, in the order of --distribution (cpu_order.py).
 2. Give each task the devices that are near its CPUs.
 3. Give the CPUs out again, each task preferring those near its devices.
 
@@ -13,6 +13,7 @@ CPUs are known by Slurm's ids here, until the result, which has the kernel's num
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from batchyard.conf.records import Amount
 from batchyard.conf.values.binding import Binding, parse_cpu_binding, parse_tres_binding
 from batchyard.conf.values.gres import SHARED_GRES
 from batchyard.daemon.slurmstepd.context import NodeContext
+from batchyard.daemon.slurmstepd.cpu_order import Unit, in_distribution_order
 from batchyard.sched.model.bitmaps import set_bits
 from batchyard.sched.model.environment import global_id, held_gres
 from batchyard.sched.model.resources import GpuFraction, NodeAllocation, ResourceRequest
@@ -42,12 +44,35 @@ def bind_tasks(
     if cpu_binding.values:
         return _bind_to_listed_cpus(context, allocation, spec, cpu_binding, ntasks)
 
-    cpus_by_task = _assign_cpus(context, cpu_binding, allocation, spec.request, [Affinity()] * ntasks)
+    cpus_by_task = _assign_cpus(context, cpu_binding, allocation, spec, [Affinity()] * ntasks)
     all_cpus = list(set_bits(allocation.resources.cpus))  # a task that is not bound may run on any of them
     gres_by_task = _assign_gres(context, allocation, spec, [cpus or all_cpus for cpus in cpus_by_task])
     near_devices = [_cores_near(context, gres) for gres in gres_by_task]
     if any(near_devices):
-        cpus_by_task = _assign_cpus(context, cpu_binding, allocation, spec.request, near_devices)
+        cpus_by_task = _assign_cpus(context, cpu_binding, allocation, spec, near_devices)
+    return _with_kernel_numbers(context, gres_by_task, cpus_by_task)
+
+
+def describe_gres_binding(
+    context: NodeContext, name: str, of_task: list[GpuFraction], of_step: list[GpuFraction]
+) -> str:
+    """Slurm's line for a verbose --tres-bind. A local number is the one by which the task knows the device."""
+    usable = sorted({global_id(context.devices, item.device) for item in of_task if item.name == name})
+    held = sorted({global_id(context.devices, item.device) for item in of_step if item.name == name})
+    local = [held.index(number) for number in usable] if context.device_confinement else usable
+    fields = {
+        "usable_gres": f"0x{sum(1 << number for number in usable):X}",
+        "bit_alloc": f"0x{sum(1 << number for number in held):X}",
+        "local_inx": 0,
+        "global_list": ",".join(map(str, usable)),
+        "local_list": ",".join(map(str, local)),
+    }
+    return f"{name}-bind: " + "; ".join(f"{key}={value}" for key, value in fields.items())
+
+
+def _with_kernel_numbers(
+    context: NodeContext, gres_by_task: list[list[GpuFraction]], cpus_by_task: list[list[int]]
+) -> list[TaskBinding]:
     return [
         TaskBinding(gres, {context.kernel_cpu(cpu) for cpu in cpus} or None)
         for gres, cpus in zip(gres_by_task, cpus_by_task, strict=True)
@@ -57,8 +82,14 @@ def bind_tasks(
 def _bind_to_listed_cpus(
     context: NodeContext, allocation: NodeAllocation, spec: StepSpec, cpu_binding: Binding, ntasks: int
 ) -> list[TaskBinding]:
-    """map_cpu and mask_cpu fix each task's CPUs, by the kernel's numbers. Only the devices are left to choose."""
+    """A map or mask fixes each task's CPUs, by the kernel's numbers or by socket. Only its devices are chosen."""
     listed = _listed_for_each_task(cpu_binding, ntasks)
+    if cpu_binding.counts_sockets:
+        held = list(set_bits(allocation.resources.cpus))
+        # A task whose sockets have none of the step's CPUs gets them all, so that no list reaches another step's.
+        on_sockets = [[cpu for cpu in held if cpu // context.cpus_per_socket in sockets] or held for sockets in listed]
+        gres_by_task = _assign_gres(context, allocation, spec, on_sockets)
+        return _with_kernel_numbers(context, gres_by_task, on_sockets)
     cpus_by_task = [
         [context.cpu_numbers.index(number) for number in numbers if number in context.cpu_numbers] for numbers in listed
     ]
@@ -67,32 +98,47 @@ def _bind_to_listed_cpus(
 
 
 def _assign_cpus(
-    context: NodeContext,
-    binding: Binding,
-    allocation: NodeAllocation,
-    request: ResourceRequest,
-    task_affinities: list[Affinity],
+    context: NodeContext, binding: Binding, allocation: NodeAllocation, spec: StepSpec, task_affinities: list[Affinity]
 ) -> list[list[int]]:
     """The CPUs of each task; none for a task that is not bound."""
+    request = spec.request
     ntasks = len(task_affinities)
-    if binding.kind == "none" or (not binding.kind and "affinity" not in context.settings.task_plugins):
+    has_plugin = "affinity" in context.settings.task_plugins
+    kind = binding.kind or (_implied_cpu_binding(spec) if has_plugin else "none")
+    if kind == "none":
         return [[]] * ntasks
     threads_per_core = request.threads_per_core or context.cpus_per_core
-    cpus_per_task = request.cpus_per_task or 1
     usable = [cpu for cpu in set_bits(allocation.resources.cpus) if cpu % context.cpus_per_core < threads_per_core]
-    # Without --cpu-bind, tasks get CPUs of their own only if the step has exactly as many as they need.
-    if not binding.kind and len(usable) != allocation.tasks * cpus_per_task:
-        return [usable] * ntasks
+    cpus_per_task = request.cpus_per_task or (max(1, len(usable) // ntasks) if request.cpus_per_gpu else 1)
 
-    # A task gets whole units: threads, cores or sockets.
-    cpus_per_unit = {"cores": context.cpus_per_core, "sockets": context.cpus_per_socket}.get(binding.kind, 1)
-    cpus_by_unit: dict[int, list[int]] = {}
-    for cpu in usable:
-        cpus_by_unit.setdefault(cpu // cpus_per_unit, []).append(cpu)
-    units = list(cpus_by_unit.values())
-    unit_affinities = [_cores_of(context, unit) for unit in units]
-    chosen = _distribute(unit_affinities, task_affinities, items_per_task=math.ceil(cpus_per_task / cpus_per_unit))
+    if kind:
+        units = _units_of(context, usable, kind)
+        units_per_task = math.ceil(cpus_per_task / max(map(len, units), default=1))
+    else:  # automatic binding, to the kind of unit of which the step has exactly as many as its tasks need
+        candidates = (_units_of(context, usable, each) for each in ("threads", "cores", "sockets"))
+        units = next((each for each in candidates if len(each) == allocation.tasks * cpus_per_task), [])
+        units_per_task = cpus_per_task
+        if not units:
+            return [usable] * ntasks
+    units = in_distribution_order(context, spec, units, units_per_task)
+    chosen = _distribute([_cores_of(context, unit) for unit in units], task_affinities, units_per_task)
     return [[cpu for index in indexes for cpu in units[index]] for indexes in chosen]
+
+
+def _implied_cpu_binding(spec: StepSpec) -> str:
+    """The kind of binding for a step without --cpu-bind. Empty leaves it to automatic binding."""
+    request = spec.request
+    if request.ntasks_per_core == 1:
+        return "cores"
+    if request.ntasks_per_core or request.threads_per_core:
+        return "threads"
+    return "sockets" if request.ntasks_per_socket else spec.default_cpu_bind
+
+
+def _units_of(context: NodeContext, cpus: list[int], kind: str) -> list[Unit]:
+    """These CPUs, by thread, core or socket."""
+    cpus_per_unit = {"cores": context.cpus_per_core, "sockets": context.cpus_per_socket}.get(kind, 1)
+    return [list(unit) for _, unit in groupby(cpus, key=lambda cpu: cpu // cpus_per_unit)]
 
 
 def _assign_gres(

@@ -8,15 +8,21 @@ from batchyard.sched.model.resolved_request import GresKind, ResolvedRequest
 # What can be short. Each is also the noun that a message uses.
 CPUS = "CPUs"
 MEMORY = "MiB of memory"
+TMP_DISK = "MiB of temporary disk"
+SOCKETS = "sockets"
+CORES_PER_SOCKET = "cores per socket"
+THREADS_PER_CORE = "threads per core"
 TASKS = "tasks"
 NODES = "nodes"
 FEATURES = "features"
 CPUS_NEAR_GPUS = "CPUs near its GPUs"
 FEATURE_COUNT = "nodes with the features that it counts"
 
+CPU_LAYOUT = (SOCKETS, CORES_PER_SOCKET, THREADS_PER_CORE)
+
 
 class Shortage(Record, frozen=True):
-    what: str  # one of the above, another property of a node, or a GRES such as "gpu:a100"
+    what: str  # one of the above, or a GRES such as "gpu:a100"
     need: Amount = 0
     have: Amount = 0
     gres: bool = False  # `what` is a GRES

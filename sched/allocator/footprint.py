@@ -14,7 +14,7 @@ from batchyard.conf.records import Amount
 from batchyard.conf.values.constraint import parse_constraint
 from batchyard.conf.values.gres import GPU
 from batchyard.conf.values.integers import divide_rounding_up
-from batchyard.sched.allocator.failure import FEATURES, Shortage
+from batchyard.sched.allocator.failure import CORES_PER_SOCKET, FEATURES, SOCKETS, THREADS_PER_CORE, TMP_DISK, Shortage
 from batchyard.sched.allocator.gres import GresSource, gres_source
 from batchyard.sched.allocator.node_resources import NodeResources
 from batchyard.sched.model.bitmaps import lowest_bits, union
@@ -124,10 +124,10 @@ class FootprintTable:
         if request.constraint and not parse_constraint(request.constraint).matches(hardware.features):
             return Shortage(FEATURES)
         properties = (
-            Shortage("MiB of temporary disk", request.tmp_disk, hardware.tmp_disk),
-            Shortage("sockets", request.sockets_per_node, hardware.sockets),
-            Shortage("cores per socket", request.cores_per_socket, hardware.cores_per_socket),
-            Shortage("threads per core", request.threads_per_core, hardware.threads_per_core),
+            Shortage(TMP_DISK, request.tmp_disk, hardware.tmp_disk),
+            Shortage(SOCKETS, request.sockets_per_node, hardware.sockets),
+            Shortage(CORES_PER_SOCKET, request.cores_per_socket, hardware.cores_per_socket),
+            Shortage(THREADS_PER_CORE, request.threads_per_core, hardware.threads_per_core),
         )
         return next((each for each in properties if each.need > each.have), None)
 

@@ -8,7 +8,7 @@ The messages are Slurm's, since scripts match them. They speak of GPUs whatever 
 """
 
 from batchyard.conf.records import Gres
-from batchyard.conf.values.gres import GPU
+from batchyard.conf.values.gres import gpu_count
 from batchyard.conf.values.integers import divide_rounding_up
 from batchyard.conf.values.sizes import format_amount
 from batchyard.sched.model.resolved_request import AllocationRules, GresRequest, ResolvedRequest, merge_gres
@@ -114,7 +114,7 @@ def _check_per_task(request: ResourceRequest, gres: GresRequest) -> None:
 
 
 def _check_options_per_gpu(request: ResourceRequest) -> None:
-    if any(item.name == GPU and item.count for item in request.gres):
+    if gpu_count(request.gres):
         return
     if request.ntasks_per_gpu:  # the GPUs then follow from the tasks
         _check_tasks_fill_gpus(request)
@@ -147,7 +147,7 @@ def check_task_count(request: ResourceRequest) -> None:
 
 def cpus_for_whole_gpus(request: ResourceRequest, items: tuple[Gres, ...]) -> int:
     """The CPUs that --cpus-per-gpu gives these GPUs, if that is all that limits the tasks; or else 0."""
-    gpus = sum(item.count for item in items if item.name == GPU)
+    gpus = gpu_count(items)
     counts_tasks = request.ntasks_per_node or request.ntasks_per_gpu or request.gres_per_task or request.layout
     if gpus % 1 or counts_tasks or request.overcommit or request.placement:
         return 0
@@ -164,7 +164,7 @@ def check_step_gres_counts(request: ResourceRequest) -> None:
 
 
 def _check_tasks_per_gpu(request: ResourceRequest) -> None:
-    gpus = sum(item.count for item in request.gres_per_job if item.name == GPU)
+    gpus = gpu_count(request.gres_per_job)
     if 0 < gpus * request.ntasks_per_gpu < request.ntasks:
         raise InvalidRequest(
             f"--ntasks={request.ntasks} is more than --gpus={format_amount(gpus)}"

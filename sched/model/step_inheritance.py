@@ -29,14 +29,16 @@ _NODE_CHOICES = ("nodelist", "exclude", "min_nodes", "relative", "ntasks_per_nod
 def inherit_options(from_environment: Options, explicit: Options, job: Job, has_host_file: bool) -> dict[str, Any]:
     """The options of a step in an existing job: srun's own, and those of the environment that still hold.
 
-    As in Slurm, an inherited GPU option that excludes one of the step's is kept, and the step is then refused.
+    As in Slurm, an inherited GPU option is kept even if it excludes one of the step's, which is then refused.
     """
     dropped = {"name"}
     if from_environment.get("min_nodes") == len(job.placement):
         dropped.update(("min_nodes", "max_nodes"))
     if from_environment.get("gres_per_job") == job.spec.request.gres_per_job and "ntasks_per_gpu" not in explicit:
         dropped.add("gres_per_job")
-    dropped |= overridden_alternatives(explicit, (MEMORY_FIELDS, CPU_FIELDS, SHARING_FIELDS))
+    dropped |= overridden_alternatives(explicit, (MEMORY_FIELDS, SHARING_FIELDS))
+    if "cpus_per_gpu" in explicit or not _has_whole_gpus_per_task(from_environment):  # those fix each task's CPUs
+        dropped |= overridden_alternatives(explicit, (CPU_FIELDS,))
     dropped |= _overridden_gpu_counts(from_environment, explicit)
     dropped |= _overridden_task_counts(from_environment, explicit, job)
 
@@ -59,17 +61,13 @@ def _overridden_gpu_counts(from_environment: Options, explicit: Options) -> set[
     if not own_gpus:
         has_tasks_per_gpu = "ntasks_per_gpu" in explicit or "ntasks_per_gpu" in from_environment
         follow_from_tasks = has_tasks_per_gpu and "ntasks" in explicit
-        return {"gres_per_job", "gpus_per_node"} if follow_from_tasks or _has_gpus_per_task(explicit) else set()
-    per_task = [item.count for item in from_environment.get("gres_per_task", ()) if item.name == GPU]
-    amounts = [item.count for item in own_gpus]
-    if min(amounts + per_task) < 1:  # no GPU, or a fraction of one
+        has_gpus_per_task = any(item.name == GPU for item in explicit.get("gres_per_task", ()))
+        return {"gres_per_job", "gpus_per_node"} if follow_from_tasks or has_gpus_per_task else set()
+    if any(
+        item.count < 1 for item in (*own_gpus, *from_environment.get("gres_per_task", ()))
+    ):  # no GPU, or a fraction of one
         return set(_GPU_COUNTS)
-    if "gres_per_job" not in explicit:
-        return {"gres_per_job"}
-    tasks = explicit.get("ntasks") or from_environment.get("ntasks", 1)
-    if sum(amounts) < tasks * sum(per_task) and "ntasks_per_gpu" not in explicit:
-        return {"gpus_per_node", "gres_per_task", "tres_per_task"}
-    return {"gpus_per_node"}
+    return {"gpus_per_node"} if "gres_per_job" in explicit else {"gres_per_job"}
 
 
 def _overridden_task_counts(from_environment: Options, explicit: Options, job: Job) -> set[str]:
@@ -85,8 +83,8 @@ def _overridden_task_counts(from_environment: Options, explicit: Options, job: J
     return set()
 
 
-def _has_gpus_per_task(options: Options) -> bool:
-    return any(item.name == GPU for item in options.get("gres_per_task", ()))
+def _has_whole_gpus_per_task(options: Options) -> bool:
+    return any(item.name == GPU and item.count >= 1 for item in options.get("gres_per_task", ()))
 
 
 def _gpus_of_whole_step(options: Options) -> list[Gres]:
@@ -110,14 +108,6 @@ def request_in_own_job(request: ResourceRequest, job: Job) -> ResourceRequest:
         constraint="",
         placement="",
     )
-
-
-def request_from_relative_node(request: ResourceRequest, job: Job, relative: int) -> ResourceRequest:
-    """Lowers the node count to the nodes that --relative leaves, if it leaves any."""
-    nodes_left = len(job.placement) - relative
-    if relative and 0 < nodes_left < request.min_nodes:
-        return replace(request, min_nodes=nodes_left, max_nodes=nodes_left)
-    return request
 
 
 def is_exact(request: ResourceRequest, asked_for_exact: bool, own_job: bool) -> bool:

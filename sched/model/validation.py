@@ -81,6 +81,16 @@ def check_step_node_count(request: ResourceRequest, job: Job) -> None:
         raise InvalidRequest(f"Only allocated {len(job.placement)} nodes asked for {request.min_nodes}")
 
 
+def check_relative_node_count(request: ResourceRequest, job: Job, relative: int) -> None:
+    """--relative must leave the step as many nodes as it asks for."""
+    nodes = request.min_nodes or 1
+    if relative + nodes > len(job.placement):
+        raise InvalidRequest(
+            "--relative and --nodes option incompatible with count of allocated nodes"
+            f" ({relative}+{nodes}>{len(job.placement)})"
+        )
+
+
 def check_relative(request: ResourceRequest, own_job: bool) -> None:
     """For a step that has --relative. `own_job` says that srun made the job for this step."""
     if own_job or request.nodelist or request.exclude:

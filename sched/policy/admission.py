@@ -25,8 +25,16 @@ from batchyard.conf.values.gres import GPU, SHARED_GRES
 from batchyard.conf.values.integers import MAX_INTEGER
 from batchyard.conf.values.labels import parse_selector
 from batchyard.conf.values.sizes import DECIMALS, format_amount
-from batchyard.conf.values.times import MAX_TIMESTAMP
-from batchyard.sched.allocator.failure import CPUS, MEMORY, NODES, TASKS, FitFailure, describe_failure
+from batchyard.sched.allocator.failure import (
+    CPU_LAYOUT,
+    CPUS,
+    MEMORY,
+    NODES,
+    TASKS,
+    TMP_DISK,
+    FitFailure,
+    describe_failure,
+)
 from batchyard.sched.allocator.fit import fit
 from batchyard.sched.model import gres_counts, validation
 from batchyard.sched.model.filenames import DEV_NULL
@@ -46,7 +54,15 @@ from batchyard.sched.model.resolved_request import AllocationRules, GresRequest,
 from batchyard.sched.model.resources import PLACEMENT_TYPES, ResourceRequest
 from batchyard.sched.model.retry import MAX_GROWTH, MAX_RETRIES, RetryPolicy
 from batchyard.sched.model.step import StepSpec
-from batchyard.sched.policy import licenses, partitions, reservation_access, selectors, topology
+from batchyard.sched.policy import (
+    batch_host,
+    licenses,
+    partitions,
+    reservation_access,
+    selectors,
+    time_options,
+    topology,
+)
 from batchyard.sched.policy.partition_defaults import partition_defaults
 from batchyard.sched.policy.sched_classes import idle_nodes, sched_class_of
 from batchyard.sched.state.cluster import ClusterState
@@ -60,6 +76,8 @@ _MAX_LISTED_GRES_NAMES = 12  # in a message
 _SHORTAGE_PREFIXES = {
     CPUS: "CPU count per node can not be satisfied: ",
     MEMORY: "Memory specification can not be satisfied: ",
+    TMP_DISK: "Temporary disk specification can not be satisfied: ",
+    **dict.fromkeys(CPU_LAYOUT, "Socket, core and/or thread specification can not be satisfied: "),
 }
 
 
@@ -135,12 +153,11 @@ def _check_job_options(cluster: ClusterState, spec: JobSpec) -> None:
             raise Refused(BAD_ARRAY)
     if spec.retry:
         _check_retry(spec.retry, spec.kind)
-    if not (0 <= spec.begin <= MAX_TIMESTAMP and 0 <= spec.deadline <= MAX_TIMESTAMP):  # NaN fails this too
-        raise Refused(BAD_ARGUMENT, "the begin time or the deadline is out of range")
-    if spec.deadline:
-        earliest_end = max(cluster.now, spec.begin) + (spec.time_min or spec.time_limit or 0)
-        if spec.deadline < earliest_end:
-            raise Refused(partitions.BAD_TIME_LIMIT, "the job could not end before its deadline")
+    time_options.check_times(spec, cluster.now)
+    time_options.check_sample_interval(spec, cluster.settings)
+    batch_host.check_batch_features(spec)
+    if both := set(spec.request.nodelist) & set(spec.request.exclude):
+        raise Refused(BAD_NODE, f"{min(both)} is both required and excluded")
 
 
 def _check_retry(policy: RetryPolicy, kind: JobKind) -> None:
@@ -181,9 +198,10 @@ def check_request(cluster: ClusterState, spec: JobSpec | StepSpec) -> None:
     for name in (*request.nodelist, *request.layout, *request.exclude):
         if name not in cluster.node_table.nodes:
             raise Refused(BAD_NODE, f"there is no node {name}")
-    for expression in (request.constraint, request.prefer):
-        if expression:
-            _check_features(cluster, expression)
+    if request.constraint:
+        _check_features(cluster, request.constraint, "Invalid feature specification")
+    if request.prefer:
+        _check_features(cluster, request.prefer, "Invalid preferred feature specification")
     if request.max_nodes and request.max_nodes < request.min_nodes:
         raise Refused(BAD_NODE_COUNT, f"at least {request.min_nodes} and at most {request.max_nodes} nodes")
     if request.select:
@@ -204,13 +222,13 @@ def _is_valid_amount(amount: Amount) -> bool:
     return 0 <= amount <= MAX_INTEGER
 
 
-def _check_features(cluster: ClusterState, expression: str) -> None:
+def _check_features(cluster: ClusterState, expression: str, message: str) -> None:
     try:
         unknown = parse_constraint(expression).names - cluster.node_table.features
     except ValueError as error:
-        raise Refused("Invalid feature specification", str(error)) from None
+        raise Refused(message, str(error)) from None
     if unknown:
-        raise Refused("Invalid feature specification", f"no node has the feature {min(unknown)}")
+        raise Refused(message, f"no node has the feature {min(unknown)}")
 
 
 def _check_selectors(request: ResourceRequest) -> None:

@@ -125,6 +125,7 @@ def test_a_job_whose_options_contradict_each_other_is_refused(options, cause):
         ("-N2 -n3 --ntasks-per-node=2", Counts([2, 1], [2, 2], [0, 0])),
         ("-n3 --gres=gpu:2 --cpus-per-gpu=1", Counts([2, 1], [2, 2], [2, 2])),
         ("-N1 --sockets-per-node=2 --cores-per-socket=2", Counts([4], [4], [0])),
+        ("-N1 -n2 --ntasks-per-node=1 --gpus=2 --cpus-per-gpu=1", Counts([2], [2], [2])),
         ("--ntasks-per-socket=2", Counts([1], [2], [0])),
         ("-c8 --sockets-per-node=1 --gpus-per-socket=1", Counts([1], [8], [2])),
     ],
@@ -138,6 +139,7 @@ def test_counts_that_a_job_implies(options, expected):
     [
         ("-n4 --gpus-per-task=1", "-n2 --gpus=2 --exact", Counts([2], [2], [2])),
         ("-n4 --gpus-per-task=1", "-n2 --gres=gpu:1 --exact", Counts([2], [2], [1])),
+        ("-n2 --gpus-per-task=2", "--gpus=1", Counts([2], [2], [4])),
         ("--gres=gpu:4 --ntasks-per-gpu=2", "--gpus=2 --exact", Counts([4], [4], [2])),
         ("-N1 -n1 --gpus=3 --cpus-per-gpu=1", "-n4", Counts([4], [3], [3])),
         ("-N1 -n4", "-n2 --ntasks-per-node=1", Counts([2], [4], [0])),
@@ -157,6 +159,8 @@ def test_what_a_step_inherits(job, step, expected):
     [
         ("--gpus-per-node=2", "--gres=gpu:1", "mutually exclusive"),
         ("-n2 --gpus-per-task=1", "--ntasks-per-gpu=1", "mutually exclusive"),
+        ("-n2 --gpus-per-node=2", "--gpus-per-task=2", "Invalid generic|More processors"),
+        ("-n2 --gpus-per-task=1 --cpus-per-gpu=2", "-c1", "mutually exclusive"),
         ("-N2 --gres=gpu:2", "-N2 --gpus=1", "less than -N"),
         ("-n3 --gpus-per-node=2", "-n4 --cpus-per-gpu=1", "More processors requested"),
     ],
@@ -182,7 +186,7 @@ def test_unlike_slurm_a_job_gets_neither_fewer_gpus_nor_more_cpus_than_it_asks_f
 @pytest.mark.parametrize(
     ("job", "step", "expected"),
     [
-        ("-n2 --gpus-per-task=2", "--gpus=1", Counts([2], [2], [1])),
+        ("-n2 --gpus-per-task=1", "-n1 --gpus-per-task=2", Counts([1], [2], [2])),
         ("-N2 -n2 --gpus=6", "-N1 -n1", Counts([1], [1], [4])),
         ("-N2 -n4", "--ntasks-per-node=1", Counts([1, 1], [3, 1], [0, 0])),
         ("--gpus-per-node=2", "--gres=gpu:0.5", Counts([1], [1], [0.5])),

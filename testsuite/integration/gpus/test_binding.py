@@ -91,7 +91,8 @@ def test_any_device_can_be_bound_and_says_so():
     options = "-n2 --gres=gpu:4,nic:2 --tres-bind=gres/gpu:verbose,map:3,0+gres/nic:verbose,closest"
     assert by_task(options, "CUDA_VISIBLE_DEVICES", "BATCHYARD_GRES_NIC") == ["3 0", "0 1"]
     remarks = atf.run_command_error(f"srun {options} true", fatal=True)
-    assert "gpu-bind: task 0 on node1: GPUs 3\n" in remarks and "nic-bind: task 1 on node1: nic 1\n" in remarks
+    assert "gpu-bind: usable_gres=0x8; bit_alloc=0xF; local_inx=0; global_list=3; local_list=3\n" in remarks
+    assert "nic-bind: usable_gres=0x2; bit_alloc=0x3; local_inx=0; global_list=1; local_list=1\n" in remarks
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")

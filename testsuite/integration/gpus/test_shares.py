@@ -142,7 +142,7 @@ def test_the_smallest_gpu_with_enough_memory_is_taken_first():
         ("--gpus=0.5 -N2", "--gpus < -N"),
         ("--gres=shard:0.5", "whole numbers"),
         ("--gres=shard:1,gpu:1", "use one of them"),
-        ("--gpus-per-node=1 --gpus-per-task=0.3 -n2", "multiples of its share"),
+        ("--gpus-per-node=1 --gpus-per-task=0.3 -n2", "not multiple of --gpus-per-task"),
         ("--gpu-mem=100G", "1 gpu with 100G of memory"),
         ("--gpu-m=1G", "unrecognized option"),
     ],
