@@ -9,10 +9,14 @@ tasks' streams, signals and exits pass over those connections.
     step_records         from the options to the StepSpec, the Program and the environment
     step_subscription    asking the controller for the step, and following it
     running_step         output, input, signals and the ends of the tasks
+    task_states          which tasks still run
+    asynchronous         --async, which hands the step over and returns
     supervisors          the connections to the step's supervisors
     streams              srun's own standard streams, files and terminal
     multiprog            the file of --multi-prog
+    bcast                --bcast
     x11                  --x11
-    mpi                  whether a step gets PMI
+    mpi                  whether a step gets PMI or PMIx
     pmi                  the PMI server
+    pmix                 joins the nodes' PMIx servers into one job
 """
