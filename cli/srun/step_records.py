@@ -42,6 +42,7 @@ from batchyard.sched.model.step import StepSpec
 
 # Where a step has its own value for one of these variables, its tasks see that and not the job's.
 _STEP_LEVEL_VARIABLES = {
+    "SLURM_JOB_NAME",
     "SLURM_CPUS_PER_TASK",
     "SLURM_GPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",

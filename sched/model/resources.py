@@ -48,6 +48,7 @@ class ResourceRequest(Record, frozen=True, cache_hash=True):
     cores_per_socket: Count = 0
     threads_per_core: Count = 0
     exclusive: str = ""  # or NODE, USER, TOPO
+    by_mcs: bool = False  # --exclusive=mcs, which is taken as USER since there are no MCS labels
     overcommit: bool = False
     contiguous: bool = False
     spread: bool = False

@@ -32,7 +32,8 @@ def inherit_options(from_environment: Options, explicit: Options, job: Job, has_
     As in Slurm, an inherited GPU option is kept even if it excludes one of the step's, which is then refused.
     """
     dropped = {"name"}
-    if from_environment.get("min_nodes") == len(job.placement):
+    original_node_count = len(job.placement) + sum(len(resize.removed) for resize in job.resizes)
+    if len(job.placement) <= from_environment.get("min_nodes", 0) <= original_node_count:
         dropped.update(("min_nodes", "max_nodes"))
     if from_environment.get("gres_per_job") == job.spec.request.gres_per_job and "ntasks_per_gpu" not in explicit:
         dropped.add("gres_per_job")
@@ -63,9 +64,8 @@ def _overridden_gpu_counts(from_environment: Options, explicit: Options) -> set[
         follow_from_tasks = has_tasks_per_gpu and "ntasks" in explicit
         has_gpus_per_task = any(item.name == GPU for item in explicit.get("gres_per_task", ()))
         return {"gres_per_job", "gpus_per_node"} if follow_from_tasks or has_gpus_per_task else set()
-    if any(
-        item.count < 1 for item in (*own_gpus, *from_environment.get("gres_per_task", ()))
-    ):  # no GPU, or a fraction of one
+    amounts = [item.count for item in (*own_gpus, *from_environment.get("gres_per_task", ()))]
+    if min(amounts) < 1:  # no GPU, or a fraction of one
         return set(_GPU_COUNTS)
     return {"gpus_per_node"} if "gres_per_job" in explicit else {"gres_per_job"}
 
