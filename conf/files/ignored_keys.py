@@ -20,7 +20,6 @@ from batchyard.conf.files.value_types import (
 
 NO_BACKUP = loss("no backup controller takes over when the first fails")
 NO_PORT = harmless("nodes call the controller, and open no port")
-NO_DEFAULT_BINDING = loss("tasks are bound only as --cpu-bind and TaskPlugin say")
 NO_SPANK = loss("jobs run without their SPANK plugins")
 
 _BUILT_IN_STORE = harmless("history and accounts are in the built-in store; `sacctmgr load` brings accounts over")
