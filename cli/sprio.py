@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console, write_lines
@@ -142,7 +144,8 @@ def main(argv: list[str], console: Console) -> int:
         write_lines([*preamble, *heading, _weights_line(layout, context)])
         return 0
     rows = _fetch_rows(context)
-    if not rows and ("jobs" in values or "user" in values):
+    is_filtered = "jobs" in values or "user" in values
+    if is_filtered and not rows and not _list_jobs(context, JobFilter()):  # Slurm says this only if no job waits at all
         write_lines([*preamble, "Unable to find jobs matching user/id(s) specified"])
         return 0
     if "partition" in values:
@@ -173,13 +176,19 @@ def _default_format(values: OptionValues, settings: Settings) -> str:
     return " ".join(columns)
 
 
+def _list_jobs(context: CommandContext, wanted: JobFilter) -> list[Job]:
+    """Those of the jobs whose priority is still worked out."""
+    flags = context.configuration.settings.priority_flags
+    states = ("PENDING", "RUNNING", "SUSPENDED") if "calculate_running" in flags else ("PENDING",)
+    return context.rpc.list_jobs(ListJobs(replace(wanted, states=states))).jobs
+
+
 def _fetch_rows(context: CommandContext) -> list[SprioRow]:
     """List the jobs, and then ask for their factors in batches."""
     values = context.values
     settings = context.configuration.settings
-    states = ("PENDING", "RUNNING", "SUSPENDED") if "calculate_running" in settings.priority_flags else ("PENDING",)
-    wanted = JobFilter(jobs=JobSelection(values.get("jobs", ())).whole_jobs, uids=values.get("user", ()), states=states)
-    jobs = {job.id: job for job in context.rpc.list_jobs(ListJobs(wanted)).jobs}
+    wanted = JobFilter(jobs=JobSelection(values.get("jobs", ())).whole_jobs, uids=values.get("user", ()))
+    jobs = {job.id: job for job in _list_jobs(context, wanted)}
     job_ids = tuple(jobs)
     rows = []
     for start in range(0, len(job_ids), MAX_JOBS_PER_FACTOR_QUERY):

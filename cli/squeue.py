@@ -17,7 +17,7 @@ from batchyard.client.values import format_job_ref, parse_job_refs, parse_list, 
 from batchyard.client.views.context import user_name
 from batchyard.client.views.field import Field, SortField, sort_rows
 from batchyard.client.views.fields.job import JOB_FIELDS, PER_TASK_FIELDS, STEP_FIELDS
-from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_states, queue_state
+from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_states, state_flag
 from batchyard.client.views.job_view import JobView, StepView, without_steps
 from batchyard.conf.location import short_hostname
 from batchyard.conf.values import hostlist
@@ -237,7 +237,7 @@ def _passes_local_filters(job: Job, context: CommandContext) -> bool:
         return False
     if values.get("qos") and job.spec.qos.lower() not in _lower_case(values, "qos"):
         return False
-    if job.state_flag and values.get("states") and queue_state(job) not in values["states"]:
+    if values.get("states") and (flag := state_flag(job)) and flag not in values["states"]:
         return False  # the controller has matched the state that the flag hides
     if "running-over" in values or "running-under" in values:
         minimum: float = values.get("running-over", -1)

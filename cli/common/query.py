@@ -154,9 +154,8 @@ def header_lines(context: CommandContext, layout: ColumnLayout[R]) -> list[str]:
 
 def option_lines(options: dict[str, object]) -> list[str]:
     """The options in force, as squeue and sprio repeat them under --verbose. None and "" are not set."""
-    width = max(map(len, options))
     rule = "-" * 29
-    lines = [printable(f"{name:{width}} = {NULL if value in (None, '') else value}") for name, value in options.items()]
+    lines = [printable(f"{name:10} = {NULL if value in (None, '') else value}") for name, value in options.items()]
     return [rule, *lines, rule, "", ""]
 
 

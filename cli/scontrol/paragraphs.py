@@ -97,8 +97,9 @@ _JOB_SIZE = KeyValueLayout(
     "SuspendTime SecsPreSuspend LastSchedEval|Unknown Scheduler|Main",
     "Partition AllocNode:Sid",
     f"ReqNodeList=ReqNodes|{NULL} ExcNodeList=ExcNodes|{NULL}",
-    "NodeList",
-    "?BatchHost=FirstNode",
+    "NodeList ?SchedNodeList=SchedNodes",
+    "?BatchHost=ScriptHost",
+    "?BatchFeatures",
     "NumNodes=NodeRange NumCPUs NumTasks CPUs/Task=cpus-per-task ReqB:S:C:T",
     "ReqTRES",
     "AllocTRES",
@@ -157,7 +158,7 @@ _STEP_REST = KeyValueLayout(
 )
 _NODE_HEAD = KeyValueLayout(
     NODE_FIELDS,
-    "NodeName ?Arch CoresPerSocket=Cores",
+    "NodeName ?Arch ?CpuBind CoresPerSocket=Cores",
     "CPUAlloc CPUEfctv=CPUs CPUTot=CPUs CPULoad=CPUsLoad",
     "AvailableFeatures=Features",
     "ActiveFeatures=features_act",
@@ -170,6 +171,7 @@ _NODE_REST = KeyValueLayout(
     "?OS",
     "RealMemory=Memory AllocMem FreeMem Sockets Boards",
     "?MemSpecLimit",
+    "?RestrictedCoresPerGPU",
     "State=StateFlags ThreadsPerCore=Threads TmpDisk=Disk Weight Owner MCS_label",
     "?Partitions",
     "BootTime SlurmdStartTime",

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from batchyard.client.values import parse_list
 from batchyard.conf.values import ranges
-from batchyard.sched.model.job import Job, JobRef
+from batchyard.sched.model.job import Job, JobRef, JobState
+from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import JobsReply
 from batchyard.sched.model.step import HOOKS, Step, names_step, step_number
 
@@ -54,11 +55,13 @@ def parse_job_states(text: str) -> tuple[str, ...]:
     return tuple(full_names[word.upper()] for word in given)
 
 
-def queue_state(job: Job) -> str:
-    """The state that squeue and scontrol show, in which a flag such as STOPPED takes the place of RUNNING."""
-    if job.state_flag and not job.completing:
-        return job.state_flag.value
-    return job.shown_state
+def state_flag(job: Job) -> str:
+    """What squeue and scontrol show in place of PENDING or RUNNING, such as STOPPED; empty for most jobs."""
+    if job.completing:
+        return ""
+    if job.state is JobState.PENDING and job.reason == PendingReason.RESERVATION_DELETED:
+        return "RESV_DEL_HOLD"
+    return job.state_flag.value if job.state_flag else ""
 
 
 def exact_ref(job: Job, step: int | None = None) -> JobRef:

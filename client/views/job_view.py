@@ -8,12 +8,11 @@ from msgspec.structs import replace
 
 from batchyard.client.values import parse_list
 from batchyard.client.views.context import ViewContext, group_name, user_name
-from batchyard.client.views.job_selection import queue_state
+from batchyard.client.views.job_selection import state_flag
 from batchyard.client.views.resources import gres_name, nonzero_tres, unbilled_tres
 from batchyard.conf.records import PartitionConf
 from batchyard.conf.values import hostlist, ranges
 from batchyard.conf.values.gres import format_gres, format_licenses
-from batchyard.conf.values.integers import divide_rounding_up
 from batchyard.sched.model.accounts import preempt_exempt_time, qos_by_precedence
 from batchyard.sched.model.container import Container
 from batchyard.sched.model.filenames import expand
@@ -96,7 +95,7 @@ class JobView(Struct, gc=False):
 
     @property
     def state(self) -> str:
-        return queue_state(self.job)
+        return state_flag(self.job) or self.job.shown_state
 
     @property
     def reason(self) -> str:
@@ -162,7 +161,7 @@ class JobView(Struct, gc=False):
 
     @property
     def batch_host(self) -> str:
-        return self.job.placement[0].node if self.job.placement else ""
+        return self.job.batch_host
 
     @property
     def minimum(self) -> MinimumResources:
@@ -171,14 +170,7 @@ class JobView(Struct, gc=False):
 
     @property
     def node_count(self) -> int:
-        if self.job.placement:
-            return len(self.job.placement)
-        minimum = self.minimum
-        node_cpus = self.defaults.node_cpus
-        if minimum.cpus <= node_cpus or not node_cpus:
-            return minimum.nodes
-        nodes_for_cpus = min(divide_rounding_up(minimum.cpus, node_cpus), self.request.max_nodes or minimum.tasks)
-        return max(minimum.nodes, nodes_for_cpus)
+        return len(self.job.placement) or max(self.minimum.nodes, self.defaults.min_nodes)
 
     @property
     def cpu_count(self) -> int:
@@ -296,6 +288,8 @@ class JobView(Struct, gc=False):
         job = self.job
         if expected := self.context.expected_starts.get(job.id):
             return expected.start_time
+        if job.expected_start:
+            return job.expected_start
         if job.state is JobState.PENDING and job.not_before > self.context.now:
             return job.not_before
         return job.start_time or job.end_time  # as in Slurm, a job that never ran began when it ended
@@ -312,7 +306,7 @@ class JobView(Struct, gc=False):
     @property
     def expected_nodes(self) -> str:
         expected = self.context.expected_starts.get(self.job.id)
-        return hostlist.compress(expected.nodes) if expected else ""
+        return hostlist.compress(expected.nodes if expected else self.job.expected_nodes)
 
     @property
     def gres_per_node(self) -> str:

@@ -21,10 +21,12 @@ from batchyard.sched.model.step import HOOKS, Step
 from batchyard.sched.model.tres import requested_licenses
 from batchyard.sched.policy import reservation_access
 from batchyard.sched.scheduler.queued_reasons import with_reasons
+from batchyard.sched.scheduler.will_run import current_reservation
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node import Node
 from batchyard.sched.state.reservations import ResolvedReservation
 from batchyard.sched.state.slicing import batches
+from batchyard.sched.state.timeline import LICENSES
 
 JOBS_PER_PART = 500
 NODES_PER_PART = 100
@@ -41,7 +43,21 @@ def list_jobs(cluster: ClusterState, caller: Identity, rpc: ListJobs) -> Iterato
         for predicate in predicates:
             jobs = list(filter(predicate, jobs))
         steps = _running_steps(cluster, jobs) if rpc.steps else []
-        yield JobsReply(with_reasons(cluster, jobs), steps)
+        yield JobsReply(_with_expected_starts(cluster, with_reasons(cluster, jobs)), steps)
+
+
+def _with_expected_starts(cluster: ClusterState, jobs: list[Job]) -> list[Job]:
+    """A job has a backfill reservation only if a later one might pass it. `squeue --start` plans for the others."""
+    timeline = cluster.timeline
+    if not (timeline.reservations or timeline.nominations):
+        return jobs
+    shown = []
+    for job in jobs:
+        if job.state is JobState.PENDING and (reservation := current_reservation(cluster, job.id)):
+            nodes = tuple(name for name in reservation.by_node if name != LICENSES)
+            job = replace(job, expected_start=reservation.start, expected_nodes=nodes)
+        shown.append(job)
+    return shown
 
 
 def _named_jobs(cluster: ClusterState, refs: tuple[JobRef, ...]) -> Iterator[list[Job]]:

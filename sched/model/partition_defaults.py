@@ -17,7 +17,7 @@ class PartitionDefaults(Record, frozen=True, cache_hash=True):
     mem_per_gpu: Size | None = None
     cpus_per_gpu: Count = 0
     node_memory: Size = 0  # of the smallest node, which is what a job that takes all the memory can count on
-    node_cpus: Count = 0  # of the largest node, from which follows how few nodes can hold the job
+    min_nodes: Count = 0  # set if it takes several nodes to supply the CPUs or the GPUs
 
     def applied_to(self, request: ResourceRequest) -> ResourceRequest:
         if self.cpus_per_gpu:

@@ -1,9 +1,14 @@
 """Finds what a partition adds to a job's request, for the record that the queries show."""
 
+from math import ceil
+
 from msgspec.structs import replace
 
+from batchyard.conf.records import Hardware
+from batchyard.conf.values.gres import GPU
 from batchyard.sched.model.job import JobSpec
 from batchyard.sched.model.partition_defaults import PartitionDefaults, names_memory
+from batchyard.sched.model.resolved_request import ResolvedRequest, minimum_resources
 from batchyard.sched.policy.partitions import sched_class_in
 from batchyard.sched.state.cluster import ClusterState
 
@@ -18,7 +23,7 @@ def partition_defaults(cluster: ClusterState, spec: JobSpec) -> PartitionDefault
     defaults = PartitionDefaults(
         cpus_per_gpu=0 if spec.request.cpus_per_gpu else filled_in.cpus_per_gpu,
         node_memory=min((each.total.memory for each in node_classes), default=0),
-        node_cpus=max((each.hardware.cpus for each in node_classes), default=0),
+        min_nodes=_min_nodes(resolved, [each.hardware for each in node_classes]),
     )
     if names_memory(spec.request):
         return defaults
@@ -30,3 +35,14 @@ def partition_defaults(cluster: ClusterState, spec: JobSpec) -> PartitionDefault
         mem_per_cpu=filled_in.mem_per_cpu,
         mem_per_gpu=filled_in.mem_per_gpu,
     )
+
+
+def _min_nodes(resolved: ResolvedRequest, hardware: list[Hardware]) -> int:
+    """How many of the largest nodes the request needs, or 0 if one is enough."""
+    minimum = minimum_resources(resolved.request)
+    node_cpus = max((each.cpus for each in hardware), default=1)
+    nodes = ceil(minimum.cpus / node_cpus)
+    if gpus := sum(item.count for item in minimum.gres if item.name == GPU):
+        node_gpus = max((sum(device.name == GPU for device in each.devices) for each in hardware), default=0)
+        nodes = max(nodes, ceil(gpus / node_gpus) if node_gpus else 0)
+    return min(nodes, resolved.max_nodes) if nodes > 1 else 0

@@ -13,6 +13,7 @@ from batchyard.client.views.data_parser.document import (
     optional_number,
 )
 from batchyard.client.views.fields.job import JOB_FIELDS, STEP_FIELDS
+from batchyard.client.views.job_selection import state_flag
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.resources import format_gres_detail
 from batchyard.conf.values.ranges import format_ids
@@ -31,7 +32,8 @@ _JOB_PLAIN = {
     "account": "Account",
     "admin_comment": "admin_comment",
     "allocating_node": "AllocNodes",
-    "batch_host": "FirstNode",
+    "batch_features": "BatchFeatures",
+    "batch_host": "ScriptHost",
     "cluster": "Cluster",
     "command": "Command",
     "comment": "Comment",
@@ -51,6 +53,7 @@ _JOB_PLAIN = {
     "licenses_allocated": "LicensesAlloc",
     "memory_per_tres": "mem-per-tres",
     "name": "Name",
+    "network": "Network",
     "nice": "Nice",
     "nodes": "NodeList",
     "partition": "Partition",
@@ -110,9 +113,9 @@ _JOB_NUMBERS_OR_ZERO = {
 }
 # Slurm's keys for what batchyard lacks, with the values that mean "not set". Programs index them without a check.
 _JOB_UNSET: JsonObject = {
-    **dict.fromkeys(("batch_features", "burst_buffer", "burst_buffer_state", "cluster_features", "container_type"), ""),
+    **dict.fromkeys(("burst_buffer", "burst_buffer_state", "cluster_features", "container_type"), ""),
     **dict.fromkeys(("federation_origin", "federation_siblings_active", "federation_siblings_viable"), ""),
-    **dict.fromkeys(("cron", "mcs_label", "network", "selinux_context"), ""),
+    **dict.fromkeys(("cron", "mcs_label", "selinux_context"), ""),
     **dict.fromkeys(("core_spec", "memory_update_delay", "memory_update_margin", "sockets_per_board"), 0),
     **dict.fromkeys(("delay_boot", "max_cpus", "tasks_per_board"), optional_number(0)),
     **{f"cpu_frequency_{name}": optional_number(None) for name in ("minimum", "maximum", "governor")},
@@ -225,8 +228,8 @@ def _state_and_flags(view: JobView) -> list[str]:
     words = ["PENDING", "REQUEUED"] if job.state is JobState.REQUEUED else [job.state.value]
     if job.completing:
         words.append("COMPLETING")
-    elif job.state_flag:
-        words.append(job.state_flag.value)
+    elif flag := state_flag(job):
+        words.append(flag)
     if job.configuring:
         words.append("CONFIGURING")
     return words

@@ -201,6 +201,11 @@ def _requested_memory(row: AccountingRow) -> str:
     return row.context.display.sizes.size(int(view.requested_tres.get("mem", view.memory_of_nodes)))
 
 
+def _node_count(row: AccountingRow) -> int:
+    """For a job that has not started, it is the number that was asked for."""
+    return len(row.record.placement) if row.step_view else len(row.job.placement) or row.job_view.minimum.nodes
+
+
 def _name(row: AccountingRow) -> str:
     return row.step_view.name if row.step_view else row.job.spec.name
 
@@ -277,7 +282,7 @@ SACCT_FIELDS = _alphabetical_table(
     _from_squeue("Licenses", 10),
     _blank("McsLabel", 12),
     _field("NCPUS", 10, lambda row: row.allocated_cpus),
-    _field("NNodes", 8, lambda row: row.view.node_count),
+    _field("NNodes", 8, _node_count),
     _field("NodeList", 15, lambda row: row.view.node_list, unset="None assigned"),
     _field("NTasks", 8, lambda row: row.step_view.task_count if row.step_view else None),
     _field("OriginalSLUID", 14, lambda row: original_sluid(row.job)),

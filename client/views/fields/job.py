@@ -98,6 +98,10 @@ def _priority_order(view: JobView) -> tuple[int, int, int]:
     return view.job.priority, *view.job.priority_key
 
 
+def _first_node_order(view: JobView) -> object:
+    return hostlist.sort_key(view.job.placement[0].node) if view.job.placement else None
+
+
 def _nodes_or_reason(view: JobView) -> str:
     return f"({view.reason})" if view.job.shown_state in _STATES_WITH_REASON else view.node_list
 
@@ -140,6 +144,10 @@ def _max_nodes(view: JobView) -> int:
 
 def _node_range(view: JobView) -> str:
     return str(view.node_count) if view.job.placement else f"{view.node_count}-{_max_nodes(view)}"
+
+
+def _sorted_nodes(names: tuple[str, ...]) -> str:
+    return hostlist.compress(sorted(names, key=hostlist.sort_key))
 
 
 def _counts_or_stars(*counts: int) -> str:
@@ -205,7 +213,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     time_field("EligibleTime", "ELIGIBLE_TIME", lambda v: v.eligible_time),
     _EndTimeField("EndTime", "END_TIME", lambda v: v.end_time or None, "e", "N/A"),
     Field("Exclusive", "EXCLUSIVE", lambda v: v.exclusive),
-    Field("ExcNodes", "EXC_NODES", lambda v: hostlist.compress(v.request.exclude), "x", ""),
+    Field("ExcNodes", "EXC_NODES", lambda v: _sorted_nodes(v.request.exclude), "x", ""),
     Field("exit_code", "EXIT_CODE", _exit),
     Field("Feature", "FEATURES", lambda v: v.request.constraint, "f"),
     Field("GroupID", "GROUP", lambda v: v.job.owner.gid, "G"),
@@ -233,9 +241,9 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
         order=lambda v: v.request.tmp_disk,
     ),
     Field("Name", "NAME", lambda v: v.job.spec.name, "j"),
-    unset_field("Network", "NETWORK"),
+    Field("Network", "NETWORK", lambda v: v.job.spec.network),
     Field("Nice", "NICE", lambda v: v.job.spec.nice, "y"),
-    Field("NodeList", "NODELIST", lambda v: v.node_list, "N", "", order=lambda v: hostlist.sort_key(v.batch_host)),
+    Field("NodeList", "NODELIST", lambda v: v.node_list, "N", "", order=_first_node_order),
     unset_field("NTPerBoard", "NTASKS_PER_BOARD", "0"),
     Field("NTPerCore", "NTASKS_PER_CORE", lambda v: v.request.ntasks_per_core or None, unset="N/A"),
     Field("NTPerNode", "NTASKS_PER_NODE", lambda v: v.request.ntasks_per_node),
@@ -264,7 +272,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("Reason", "REASON", lambda v: v.reason, "r"),
     Field("ReasonList", "NODELIST(REASON)", _nodes_or_reason, "R", ""),
     unset_field("Reboot", "REBOOT", "0"),
-    Field("ReqNodes", "REQ_NODES", lambda v: hostlist.compress(v.request.nodelist), "n", ""),
+    Field("ReqNodes", "REQ_NODES", lambda v: _sorted_nodes(v.request.nodelist), "n", ""),
     Field("ReqSwitch", "REQ_SWITCH", lambda v: v.request.switches),
     Field("Requeue", "REQUEUE", lambda v: int(bool(v.job.spec.requeue))),
     Field("Reservation", "RESERVATION", lambda v: v.job.spec.reservation or v.job.reservation, "v"),
@@ -319,12 +327,12 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
     Field("AllocTRES", "", lambda v: _tres_text(v, v.allocated_tres)),
     Field("Array", "", lambda v: v.job.array_id or None),
     Field("ArrayTaskThrottle", "", lambda v: v.job.spec.array_throttle or None),
+    Field("BatchFeatures", "", lambda v: v.job.spec.batch_features),
     Field("ConsolidateSegments", "", lambda v: "Yes" if v.request.consolidate_segments else ""),
     time_field("EndTimeIfKnown", "", lambda v: v.end_time, unset="Unknown"),
     Field("ExpeditedRequeue", "", lambda v: "Yes" if v.job.spec.expedite else ""),
     Field("Extra", "", lambda v: v.job.spec.extra),
     Field("FailedNode", "", lambda v: v.job.failed_node),
-    Field("FirstNode", "", lambda v: v.batch_host),
     Field("Group", "", lambda v: f"{v.group}({v.job.owner.gid})"),
     Field("MailType", "", lambda v: ",".join(v.job.spec.mail_types).upper()),
     Field("MailUser", "", _mail_user),
@@ -341,6 +349,7 @@ JOB_FIELDS: FieldTable[JobView] = FieldTable(
         "ReqB:S:C:T", "", lambda v: f"0:0:{_counts_or_stars(v.request.cores_per_socket, v.request.threads_per_core)}"
     ),
     Field("ReqTRES", "", lambda v: _tres_text(v, v.requested_tres)),
+    Field("ScriptHost", "", lambda v: v.batch_host),
     Field("SecsPreSuspend", "", lambda v: v.seconds_before_suspend),
     Field("SpreadSegments", "", lambda v: "Yes" if v.request.spread_segments else ""),
     Field("SubmitLine", "", lambda v: v.job.spec.submit_line),
@@ -379,7 +388,7 @@ STEP_FIELDS: FieldTable[StepView] = FieldTable(
     Field("NumCPUs", "NUM_CPUS", lambda v: v.cpu_count),
     Field("NumTasks", "TASKS", lambda v: v.task_count, "A"),
     Field("Partition", "PARTITION", lambda v: v.parent.partition, "P"),
-    unset_field("ResvPort", "RESERVED_PORTS"),
+    Field("ResvPort", "RESERVED_PORTS", lambda v: format_ids(v.step.ports)),
     time_field("StartTime", "START_TIME", lambda v: v.step.start_time, "S"),
     Field("STDERR", "STDERR", lambda v: _step_file(v, v.step.spec.stderr), unset=""),
     Field("STDIN", "STDIN", lambda v: _step_file(v, v.step.spec.stdin), unset=""),

@@ -36,7 +36,7 @@ def test_a_limit_on_gpus_and_what_the_commands_show():
     assert [line[0], *line[2:]] == [str(second), "845", "0", "750", "gres/gpu=100"]
     assert output("sprio -h -o '%j|%t|%N|%n'") == "0.7500000|gres/gpu=0.25|5|normal\n"
     assert output("sprio -hw").split()[:3] == ["Weights", "1", "1000"]
-    assert output(f"sprio -j {first}").startswith("Unable to find jobs")
+    assert output(f"sprio -h -j {first}") == ""
     assert re.match(r"Account +User +RawShares +NormShares +RawUsage +EffectvUsage +FairShare \n", output("sshare"))
     output(f"scancel {first}")
     atf.wait_for_job_state(second, "RUNNING", fatal=True)

@@ -17,11 +17,11 @@ from batchyard.sched.model.resources import ResourceRequest
         ({"cpus_per_task": 2}, {"mem_per_cpu": 1000}, "1|1000M|cpu=2,mem=2000M,node=1,billing=2"),
         ({"min_nodes": 2}, {"mem_per_node": 0}, "2|0|cpu=2,mem=32000M,node=2,billing=2"),
         ({"mem_per_node": 0}, {}, "1|0|cpu=1,mem=16000M,node=1,billing=1"),
-        ({"ntasks": 12}, {}, "2|0|cpu=12,node=1,billing=12"),
+        ({"ntasks": 12}, {"min_nodes": 2}, "2|0|cpu=12,node=1,billing=12"),
     ],
 )
 def test_a_pending_job_shows_what_its_partition_adds(cluster, wanted, defaults, shown):
-    added = PartitionDefaults(node_memory=16000, node_cpus=8, **defaults)
+    added = PartitionDefaults(node_memory=16000, **defaults)
     cluster.job_records = [job(1, spec={"request": ResourceRequest(**wanted), "partition_defaults": added})]
     assert cluster("squeue", "-hO", "NumNodes:|,MinMemory:|,tres-alloc:") == [shown]
     assert cluster("sacct", "-nPo", "ReqMem") != ["0"]
@@ -34,6 +34,12 @@ def test_a_flag_takes_the_place_of_the_state(cluster):
     assert cluster("squeue", "-ho", "%i", "-t", "R,st") == ["1"]
     assert json.loads("\n".join(cluster("squeue", "--json")))["jobs"][0]["job_state"] == ["RUNNING", "STOPPED"]
     assert cluster("sacct", "-nPo", "State") == ["RUNNING"]
+
+
+def test_a_job_that_has_lost_its_reservation_is_not_shown_as_pending(cluster):
+    cluster.job_records = [job(1, held="admin", reason="ReservationDeleted")]
+    assert cluster("squeue", "-ho", "%t %R") == ["RD (ReservationDeleted)"]
+    assert cluster("squeue", "-h", "-tPD") == []
 
 
 def test_an_unknown_id_is_an_error_only_in_the_full_listing(cluster):
