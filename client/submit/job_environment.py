@@ -49,6 +49,8 @@ def option_variables(fields: RecordFields) -> Variables:
         variables["SLURM_DISTRIBUTION"] = re.sub("=[^:,]*", "", fields["distribution_text"].lower())  # no plane size
     if fields.get("distribution") == "plane":
         variables["SLURM_DIST_PLANESIZE"] = str(fields["plane_size"])
+    if fields.get("name"):
+        variables["SLURM_JOB_NAME"] = fields["name"]
     if fields.get("hint"):
         variables["SLURM_HINT"] = fields["hint"]
     if fields.get("network"):

@@ -54,8 +54,8 @@ _EXCLUSIVE_MODES: dict[str, RecordFields] = {
     "allocation": {"exclusive": "NODE"},
     "topo": {"exclusive": "TOPO"},
     "oversubscribe": {"oversubscribe": True},
-    "user": {"exclusive": "USER"},
-    "mcs": {"exclusive": "USER"},
+    "user": {"exclusive": "USER", "by_mcs": False},
+    "mcs": {"exclusive": "USER", "by_mcs": True},
 }
 _GPU_FREQ_ITEM = r"verbose|(memory=|graphics=)?(low|medium|high|highm1|[0-9]+)"
 _LEVELS_WITHIN_NODE = ("socket_distribution", "core_distribution")

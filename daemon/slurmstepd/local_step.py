@@ -137,6 +137,7 @@ class LocalStep:
     # What is executed
 
     def exec_spec(self, task: Task, fds: TaskFds) -> ExecSpec:
+        prologs = self._task_prologs()
         return ExecSpec(
             argv=task.argv,
             environment=task.environment,
@@ -151,7 +152,8 @@ class LocalStep:
             login_environment=self.program.login_environment,
             commands_directory=self.context.commands_directory,
             notices=task.notices,
-            prologs=self._task_prologs(),
+            prologs=prologs,
+            prolog_variables=environment.resource_limit_variables(self.program.limits) if prologs else {},
             script_interpreter=_interpreter_of(self.script) if self.is_batch else None,
         )
 
@@ -215,6 +217,8 @@ class LocalStep:
         step_environment |= self.program.job_variables | self._srun_address_variables()
         if self.step.is_numbered:  # the steps of an interactive shell must inherit no distribution from it
             step_environment = environment.distribution_variables(self.step) | step_environment
+        if name := self.submitted_environment.get("SLURM_JOB_NAME"):  # from srun's --job-name, or the script's export
+            step_environment["SLURM_JOB_NAME"] = name
         if self.program.label:
             step_environment["SLURM_LABELIO"] = "1"
         ranks = self.step.ranks[self.node_id]

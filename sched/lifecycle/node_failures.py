@@ -8,6 +8,7 @@ from batchyard.sched.model.events import LogEvent, NodeChanged
 from batchyard.sched.model.job import Exit, Job, JobKind
 from batchyard.sched.model.node import PowerState
 from batchyard.sched.model.node_validation import is_drained_as_invalid
+from batchyard.sched.model.replies import UserMessage
 from batchyard.sched.model.step import StepKey, StepResult
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.node import Node
@@ -74,6 +75,8 @@ def end_jobs_on_node(cluster: ClusterState, node: Node, requeue_delay: float = 0
         if not _runs_on(job, node):
             continue
         cause = node.status.reason or "it is being powered down"
+        for rpc_id in cluster.waiters.attached.get(job.het_id or job.id, ()):
+            cluster.waiters.reply(rpc_id, UserMessage(f"Node failure on {node.name}"), last=False)
         if _survives_loss_of(job, node):
             cluster.effects.append(
                 LogEvent(f"goes on without {node.name}, which is down: {cause}", job.id, cluster.now)

@@ -231,6 +231,8 @@ def step_variables(step: Step, keep_counts: bool) -> Variables:
             "SLURM_STEP_TASKS_PER_NODE": ranges.format_repeats(tasks_per_node),
         }
     )
+    if step.ports:
+        variables["SLURM_STEP_RESV_PORTS"] = ranges.format_ids(step.ports)
     if not keep_counts:
         variables |= _count_variables(tasks_per_node, ntasks)
     return variables | _container_variables(step.spec.container)

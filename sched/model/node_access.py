@@ -6,13 +6,14 @@ A job's partition has a say in both, and is None if it no longer exists.
 from batchyard.conf.records import PartitionConf
 from batchyard.sched.model.resources import ResourceRequest
 
+_BY_STRICTNESS = ("NO", "USER", "MCS", "NODE", "TOPO")
+
 
 def exclusive_mode(request: ResourceRequest, partition: PartitionConf | None) -> str:
-    """NODE if the job has its nodes to itself, USER if its owner has, and else NO."""
+    """The stricter of the job's mode and the partition's: TOPO, NODE, MCS, USER or NO."""
+    of_job = "MCS" if request.by_mcs and request.exclusive == "USER" else request.exclusive or "NO"
     of_partition = partition.exclusive if partition else "NO"
-    if of_partition == "NODE":
-        return of_partition
-    return request.exclusive or of_partition
+    return max(of_job, of_partition, key=_BY_STRICTNESS.index)
 
 
 def oversubscribe_mode(request: ResourceRequest, partition: PartitionConf | None) -> str:
@@ -21,7 +22,7 @@ def oversubscribe_mode(request: ResourceRequest, partition: PartitionConf | None
         return "YES" if request.oversubscribe else "NO"
     if partition.oversubscribe.startswith("FORCE"):
         return "YES"
-    if exclusive_mode(request, partition) == "NODE":
+    if exclusive_mode(request, partition) in ("NODE", "TOPO"):
         return "NO"
     if request.oversubscribe:
         return "YES"
