@@ -22,7 +22,7 @@ from batchyard.client.transport.program import Program
 from batchyard.conf import accelerators
 from batchyard.conf.records import Device
 from batchyard.conf.values.binding import parse_cpu_binding, parse_tres_binding
-from batchyard.daemon.slurmstepd.binding import TaskBinding, bind_tasks
+from batchyard.daemon.slurmstepd.binding import TaskBinding, bind_tasks, describe_gres_binding
 from batchyard.daemon.slurmstepd.context import SCRIPT_FILE, STEP_VARIABLE, NodeContext
 from batchyard.daemon.slurmstepd.exec import ExecSpec, ResourceLimit, TaskFds
 from batchyard.sched.model import environment, memory_fraction
@@ -272,11 +272,7 @@ class LocalStep:
         who = f"task {rank} on {self.context.node}"
         for name, binding in parse_tres_binding(self.step.spec.tres_bind).items():
             if binding.verbose:
-                of_name = [item for item in gres if item.name == name]
-                device_name = node_devices[of_name[0].device].name if of_name else name  # a shard is part of a GPU
-                ids = global_ids(node_devices, of_name, device_name)
-                label = "GPUs" if device_name == "gpu" else device_name
-                yield f"{name}-bind: {who}: {label} {ids or 'none'}"
+                yield describe_gres_binding(self.context, name, gres, self._gres)
         if reason := accelerators.unusable_reason(node_devices, devices_of(node_devices, gres)):
             yield f"slurmstepd: warning: {who} has {reason}"
 

@@ -249,7 +249,7 @@ def test_routes_of_two_tasks(mode, route):
         ("--ntasks-per-node=2", "-N1", ResourceRequest(1, 1, ntasks_per_node=2)),
         ("--ntasks-per-node=2", "-n3", ResourceRequest(ntasks=3)),
         ("-n4 --mem-per-cpu=1", "--mem=5", ResourceRequest(ntasks=4, mem_per_node=5)),
-        ("-n4 --gpus-per-task=1", "-G2", ResourceRequest(ntasks=4, gres_per_job=(Gres("gpu", count=2),))),
+        ("-n4 --gpus-per-node=1", "-G2", ResourceRequest(ntasks=4, gres_per_job=(Gres("gpu", count=2),))),
         ("-m arbitrary -w b,a*2,b", "", ResourceRequest(ntasks=4, nodelist=("b", "a"), layout=tuple("baab"))),
         ("-m arbitrary -w b,a*2,b", "-n2 -w a", ResourceRequest(ntasks=2, nodelist=("a",))),
     ],
