@@ -5,6 +5,7 @@ What a step inherits from its job is decided in sched/model/step_inheritance.py.
 """
 
 import os
+from math import ceil
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -128,10 +129,11 @@ def expected_task_count(spec: StepSpec, job: Job) -> int:
     if spec.interactive:
         return 1
     request = spec.request
-    if request.ntasks:
-        return request.ntasks
     nodes = request.min_nodes or len(job.placement)
-    return nodes * (request.ntasks_per_node or 1)
+    gpus = gpu_count(request.gres_per_job) or gpu_count(request.gres_per_node) * min(nodes, request.ntasks or nodes)
+    if gpus and request.ntasks_per_gpu:
+        return ceil(gpus * request.ntasks_per_gpu)
+    return request.ntasks or nodes * (request.ntasks_per_node or 1)
 
 
 def build_program(

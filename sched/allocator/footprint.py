@@ -75,8 +75,9 @@ class FootprintTable:
         self.uses_affinity = self.binds_cpus or node_class.has_links
         self.restricts_cpus = rules.by_socket or rules.has_cpu_caps or rules.max_cotenants is not None
         must_bind = self.binds_cpus and (resolved.enforces_binding or any(gres.per_socket for gres in resolved.gres))
-        takes_all_gpus = rules.for_step or rules.whole_node  # a step's are its job's, with their cores
-        self.restricted_units = 0 if takes_all_gpus else self.units_of(union(node_class.restricted_cpus.values()))
+        may_use_any_core = rules.for_step or rules.whole_node  # a step has only cores that its job may use
+        restricted_cpus = union(node_class.restricted_cpus.values())
+        self.restricted_units = 0 if may_use_any_core else self.units_of(restricted_cpus)
         must_choose = must_bind or self.whole_gres or self.restricted_units or rules.by_socket or rules.has_cpu_caps
         self.counting_is_enough = len(resolved.gres) <= 1 and not must_choose
 
@@ -161,15 +162,16 @@ class FootprintTable:
         return max(implied)
 
     def _sockets_for(self, gres: GresRequest, tasks: int) -> int:
-        """The sockets that --gpus-per-socket counts: --sockets-per-node, or more if the tasks' CPUs span more."""
+        """The sockets that --gpus-per-socket counts: --sockets-per-node, or as many with GPUs as the CPUs span."""
         request = self._resolved.request
         sockets = self._node_class.sockets
         stated = request.sockets_per_node or len(sockets)
-        if gres.per_node or gres.per_job or self._resolved.rules.for_step or request.overcommit:
+        has_fixed_count = gres.per_node or gres.per_job or self._resolved.rules.for_step
+        if has_fixed_count or request.overcommit:
             return stated
         cpus_per_socket = max(1, self.units_of(sockets[0]).bit_count()) * self.cpus_per_unit
         spanned = divide_rounding_up(tasks * (request.cpus_per_task or 1), cpus_per_socket)
-        return max(stated, min(spanned, len(sockets)))
+        return max(stated, min(spanned, len(self._node_class.affinity_domains)))
 
     def _cpus_for(self, tasks: int, gpus: Amount) -> int:
         request = self._resolved.request

@@ -176,8 +176,10 @@ class ResolvedRequest:
         self.task_group_size = request.ntasks_per_gpu or 1
         self.tasks = len(request.layout) or request.ntasks or self._tasks_implied_by_gres()
         self.tasks_per_node = request.ntasks_per_node or self._tasks_per_node_implied_by_gres()
-        if request.ntasks_per_gpu:
-            self._resolve_tasks_per_gpu()
+        if request.ntasks_per_gpu and not any(gres.name == GPU for gres in self.gres):
+            self._add_gpus_for_tasks()
+        elif request.ntasks_per_gpu and not request.layout:
+            self._count_tasks_by_gpus()
 
     def _tasks_implied_by_gres(self) -> int:
         return max((int(gres.per_job // gres.per_task) for gres in self.gres if gres.per_task), default=0)
@@ -188,22 +190,25 @@ class ResolvedRequest:
         quotients = (int(gres.per_node // gres.per_task) for gres in self.gres if gres.per_task)
         return min(filter(None, quotients), default=0)
 
-    def _resolve_tasks_per_gpu(self) -> None:
-        """Under --ntasks-per-gpu the GPUs give the number of tasks, even beyond -n. Without GPUs it is the reverse."""
+    def _add_gpus_for_tasks(self) -> None:
+        """For --ntasks-per-gpu without GPUs. Without a task count either, each node gets one GPU."""
+        tasks_per_gpu = self.request.ntasks_per_gpu
+        if self.tasks:
+            self.gres.append(GresRequest(GPU, "", per_job=divide_rounding_up(self.tasks, tasks_per_gpu)))
+        else:
+            self.gres.append(GresRequest(GPU, "", per_node=1))
+            self.tasks_per_node = tasks_per_gpu
+
+    def _count_tasks_by_gpus(self) -> None:
+        """For --ntasks-per-gpu with GPUs. As in Slurm, that gives the number of tasks even where -n says fewer."""
         request = self.request
-        if not any(gres.name == GPU for gres in self.gres):
-            for_tasks = divide_rounding_up(self.tasks, request.ntasks_per_gpu)
-            self.gres.append(GresRequest(GPU, "", per_job=for_tasks) if for_tasks else GresRequest(GPU, "", per_node=1))
-            self.tasks_per_node = 0 if for_tasks else request.ntasks_per_gpu
-            return
-        if self.tasks_by_node:
-            return
         gpus = [gres for gres in self.gres if gres.name == GPU]
-        if in_all := ceil(sum(gres.per_job for gres in gpus) * request.ntasks_per_gpu):
-            self.tasks = in_all
+        if in_all := sum(gres.per_job for gres in gpus):
+            self.tasks = ceil(in_all * request.ntasks_per_gpu)
             return
         self.tasks_per_node = ceil(sum(gres.per_node for gres in gpus) * request.ntasks_per_gpu)
-        if self.tasks <= self.tasks_per_node * (request.max_nodes or ANY_NUMBER):  # or else it fails to fit
+        max_tasks = self.tasks_per_node * (request.max_nodes or ANY_NUMBER)
+        if self.tasks <= max_tasks:  # a larger -n is kept, so that the allocator reports it
             self.tasks = 0
 
     def _resolve_nodes(self) -> None:

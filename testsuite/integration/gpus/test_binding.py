@@ -143,3 +143,7 @@ def test_mps_gives_its_percentage():
     atf.require_nodes(1, [("Gres", "gpu:4,nic:2,mps:800")])
     atf.set_config_parameter("GresTypes", "gpu,nic,mps")
     assert by_task("--gres=mps:50", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "BATCHYARD_GPU_SHARE") == ["25 0.25"]
+
+
+def test_a_task_s_step_gpus_are_those_that_it_is_bound_to():
+    assert by_task("-n2 --gpus=4 --gpu-bind=map:3,1", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE") == ["3 4", "1 4"]
