@@ -10,5 +10,6 @@ In reading order:
   fields       the columns
   json_output  the same rows as JSON
   flat_file    dump and load
+  reservations past and present reservations
   server       ping, the configuration and runaway jobs, which in Slurm are about slurmdbd
 """

@@ -7,7 +7,7 @@ from batchyard.cli.common import query
 from batchyard.cli.common.command import Command
 from batchyard.cli.common.console import Console
 from batchyard.cli.common.interactive import CommandSession, match_abbreviation, run_commands, unsupported
-from batchyard.cli.sacctmgr import edits, flat_file, jobs, server, show
+from batchyard.cli.sacctmgr import edits, flat_file, jobs, reservations, server, show
 from batchyard.client.errors import Failure
 from batchyard.client.options import Option, help_options
 from batchyard.sched.model.accounts import EditEntity, EditVerb
@@ -29,6 +29,7 @@ _ENTITIES = (
     "jobs",
     "problems",
     "qos",
+    "reservations",
     "runawayjobs",
     "tres",
     "users",
@@ -38,15 +39,16 @@ _REFUSED_ENTITIES = {
     "events": "only a node's present state is kept: see sinfo -R",
     "federations": query.NO_FEDERATION,
     "instances": "past ones are not kept: see scontrol show nodes",
-    "reservations": "past ones are not kept: see scontrol show reservations",
     "resources": "licences are set by Licenses in slurm.conf",
     "stats": _NO_SERVER,
     "transactions": "changes are noted in the controller's log",
     "txn": "changes are noted in the controller's log",
 }
 _NOT_LISTED = {"coordinators": "list accounts or users WithCoord", "jobs": "use sacct"}
-_SERVER_LISTINGS: dict[str, Callable[[CommandSession, list[str]], None]] = {
+# The entities that are not records of the accounting database.
+_OWN_LISTERS: dict[str, Callable[[CommandSession, list[str]], None]] = {
     "configuration": server.show_config,
+    "reservations": reservations.show_reservations,
     "runawayjobs": server.show_runaway_jobs,
 }
 _EDITABLE_ENTITIES = {
@@ -115,8 +117,8 @@ def _list(session: CommandSession, words: list[str]) -> None:
     name = _parse_entity("list", words)
     if name in _NOT_LISTED:
         raise Failure(f"No valid entity in list command: {_NOT_LISTED[name]}")
-    if name in _SERVER_LISTINGS:
-        _SERVER_LISTINGS[name](session, words[1:])
+    if name in _OWN_LISTERS:
+        _OWN_LISTERS[name](session, words[1:])
     else:
         show.show_entities(session, name, words[1:])
 

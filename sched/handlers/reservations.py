@@ -2,8 +2,6 @@
 
 import re
 
-from msgspec.structs import replace
-
 from batchyard.sched.lifecycle import reservation_schedule
 from batchyard.sched.model.events import RpcReceived
 from batchyard.sched.model.job import JobState
@@ -15,21 +13,23 @@ from batchyard.sched.model.reservations import (
     ListReservations,
     Reservation,
     ReservationChanges,
-    ReservationInfo,
     ReservationList,
     UpdateReservation,
 )
 from batchyard.sched.policy.reservation_access import find_reservation, may_see, may_use
 from batchyard.sched.policy.reservation_changes import apply_changes
 from batchyard.sched.policy.reservation_nodes import assign_nodes
+from batchyard.sched.policy.reservation_views import occurrence_of, reservation_info
 from batchyard.sched.state.cluster import ClusterState
-from batchyard.sched.state.reservations import ResolvedReservation
 
 
 def create_reservation(cluster: ClusterState, event: RpcReceived, rpc: CreateReservation) -> ReservationList:
     cluster.auth.require_operator(event.caller)
     existing = cluster.reservations.by_name
-    serial = max((reservation.record.serial for reservation in existing.values()), default=0) + 1
+    serials = [each.record.serial for each in existing.values()] + [
+        each.serial for each in cluster.reservations.history
+    ]
+    serial = max(serials, default=0) + 1
     name = rpc.name
     if not name:
         prefix = _default_name_prefix(rpc.changes)
@@ -42,7 +42,7 @@ def create_reservation(cluster: ClusterState, event: RpcReceived, rpc: CreateRes
         raise Refused(BAD_RESERVATION, "a name has at most 256 characters, and no blanks or commas")
     record = apply_changes(cluster, Reservation(name, serial), rpc.changes)
     reservation_schedule.put_reservation(cluster, assign_nodes(cluster, record, None, rpc.changes))
-    return ReservationList([_reservation_info(cluster, existing[name])])
+    return ReservationList([reservation_info(cluster, existing[name])])
 
 
 def _default_name_prefix(changes: ReservationChanges) -> str:
@@ -82,19 +82,13 @@ def delete_reservation(cluster: ClusterState, event: RpcReceived, rpc: DeleteRes
     return Done()
 
 
-def list_reservations(cluster: ClusterState, event: RpcReceived, _: ListReservations) -> ReservationList:
-    visible = [each for each in cluster.reservations.by_name.values() if may_see(cluster, each.record, event.caller)]
-    return ReservationList([_reservation_info(cluster, reservation) for reservation in visible])
-
-
-def _reservation_info(cluster: ClusterState, reservation: ResolvedReservation) -> ReservationInfo:
-    now = cluster.now
-    cores = 0
-    cpus = 0
-    for node in cluster.node_table.in_order(reservation.nodes):
-        node_class = node.resources.node_class
-        node_cpus = reservation.partial_nodes.get(node.name, node_class.total).cpus.bit_count()
-        cpus += node_cpus
-        cores += node_cpus // node_class.threads
-    record = replace(reservation.record, start=reservation.start_time(now), end=reservation.end_time(now))
-    return ReservationInfo(record, record.start <= now < record.end, cores, cpus)
+def list_reservations(cluster: ClusterState, event: RpcReceived, rpc: ListReservations) -> ReservationList:
+    """PrivateData=reservations hides all that have ended, and those that the caller may not use."""
+    manager = cluster.reservations
+    visible = [each for each in manager.by_name.values() if may_see(cluster, each.record, event.caller)]
+    if not rpc.history:
+        return ReservationList([reservation_info(cluster, reservation) for reservation in visible])
+    past = [] if cluster.auth.hides("reservations", event.caller) else list(manager.history)
+    present = [occurrence_of(cluster, reservation) for reservation in visible]
+    by_key = {each.key: each for each in past + present}  # one that has ended stays present while its jobs run
+    return ReservationList([], list(by_key.values()))

@@ -26,6 +26,7 @@ from batchyard.sched.model.job import USER_HOLD, Identity, Job, JobSpec, JobStat
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.reservations import FOLLOWING_FLAGS, Reservation
 from batchyard.sched.policy import reservation_access, reservation_nodes
+from batchyard.sched.policy.reservation_views import occurrence_of
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import Blocked, JobClass
 from batchyard.sched.state.reservations import (
@@ -39,6 +40,7 @@ from batchyard.sched.state.subsystem import Subsystem
 _DAY = 86400
 _DEFAULT_PROGRAM_TIMEOUT = _DAY  # for ResvProlog and ResvEpilog
 _INSTANT = 0.001  # seconds
+_OCCURRENCES_KEPT = 2000  # in the history
 _PLANNING_HORIZON = 8 * _DAY  # a job that reservations keep out for longer gets no backfill reservation yet
 _PROBATION = 10  # seconds before a node that has come back may replace another
 _SEARCH_INTERVAL_PER_NODE = 1e-3  # seconds between searches for spare nodes, while jobs come and go
@@ -140,6 +142,8 @@ def put_reservation(cluster: ClusterState, record: Reservation) -> None:
 
 def delete_reservation(cluster: ClusterState, reservation: ResolvedReservation) -> None:
     manager = cluster.reservations
+    if reservation.record.has_begun:
+        _add_to_history(cluster, reservation)
     del manager.by_name[reservation.name]
     manager.idle_since.pop(reservation.name, None)
     manager.active.discard(reservation.name)
@@ -149,7 +153,7 @@ def delete_reservation(cluster: ClusterState, reservation: ResolvedReservation) 
 
 
 def move_to_next_occurrence(cluster: ClusterState, reservation: ResolvedReservation, starting_after: float) -> None:
-    record = _run_epilog(cluster, reservation).record
+    record = _end_occurrence(cluster, reservation).record
     start = next_occurrence(record.start, reservation.recurrence, max(record.start, starting_after))
     if start == inf:  # no later date can be represented, so this occurrence is the last
         flags = tuple(flag for flag in record.flags if flag != reservation.recurrence)
@@ -158,6 +162,15 @@ def move_to_next_occurrence(cluster: ClusterState, reservation: ResolvedReservat
     over_run = (cluster.settings.reservation_over_run or 0) * 60
     past_ends = tuple(end for end in (*record.past_ends, record.end) if end <= cluster.now < end + over_run)
     put_reservation(cluster, replace(record, start=start, end=start + reservation.duration, past_ends=past_ends))
+
+
+def _add_to_history(cluster: ClusterState, reservation: ResolvedReservation) -> None:
+    history = cluster.reservations.history
+    occurrence = replace(occurrence_of(cluster, reservation), end=min(reservation.record.end, cluster.now))
+    history.append(occurrence)
+    cluster.effects.save_entry(occurrence)
+    if len(history) > _OCCURRENCES_KEPT:
+        cluster.effects.delete_entry(history.popleft())
 
 
 def _reschedule(
@@ -200,13 +213,13 @@ def _advance(cluster: ClusterState, reservation: ResolvedReservation) -> None:
     if now < min(end, purge_time):
         _set_active(cluster, reservation, reservation.is_active(now))
         if reservation.is_active(now):
-            reservation = _run_prolog(cluster, reservation)
+            reservation = _begin_occurrence(cluster, reservation)
         _replace_nodes(cluster, reservation)
     elif reservation.recurrence:
         # After its end, a later occurrence may be under way already. After a purge, the current one is skipped.
         move_to_next_occurrence(cluster, reservation, now - reservation.duration if end <= now else now)
     else:
-        reservation = _run_epilog(cluster, reservation)
+        reservation = _end_occurrence(cluster, reservation)
         _detach_pending_jobs(cluster, record.name, hold="NO_HOLD_JOBS_AFTER_END" not in reservation.flags)
         if record.name in manager.jobs:  # its record stays for as long as jobs run in it
             _set_active(cluster, reservation, False)
@@ -218,22 +231,23 @@ def _advance(cluster: ClusterState, reservation: ResolvedReservation) -> None:
             manager.wake_by(time)
 
 
-def _run_prolog(cluster: ClusterState, reservation: ResolvedReservation) -> ResolvedReservation:
+def _begin_occurrence(cluster: ClusterState, reservation: ResolvedReservation) -> ResolvedReservation:
     """Run ResvProlog once in each occurrence, even across a restart. Return the reservation as it is then."""
     settings = cluster.settings
-    if reservation.record.has_begun or not (settings.reservation_prolog or settings.reservation_epilog):
+    if reservation.record.has_begun:
         return reservation
     _run_program(cluster, settings.reservation_prolog, reservation.name, settings.prolog_timeout)
     put_reservation(cluster, replace(reservation.record, has_begun=True))
     return cluster.reservations.by_name[reservation.name]
 
 
-def _run_epilog(cluster: ClusterState, reservation: ResolvedReservation) -> ResolvedReservation:
-    """Run ResvEpilog once for an occurrence that had begun. Return the reservation as it is then."""
+def _end_occurrence(cluster: ClusterState, reservation: ResolvedReservation) -> ResolvedReservation:
+    """Run ResvEpilog, and add to the history, once for an occurrence that began. Return the reservation as it is."""
     settings = cluster.settings
     if not reservation.record.has_begun:
         return reservation
     _run_program(cluster, settings.reservation_epilog, reservation.name, settings.epilog_timeout)
+    _add_to_history(cluster, reservation)
     put_reservation(cluster, replace(reservation.record, has_begun=False))
     return cluster.reservations.by_name[reservation.name]
 

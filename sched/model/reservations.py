@@ -1,10 +1,10 @@
 """Reservations. Times are seconds since the epoch, and durations are seconds."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from msgspec import field
 
-from batchyard.conf.records import Record
+from batchyard.conf.records import Amount, Record
 from batchyard.sched.model.messages import Answer, Query, Rpc, StoredEntry
 from batchyard.sched.model.resources import Count, Placement
 
@@ -47,6 +47,15 @@ def sorted_flags(flags: Collection[str]) -> Names:
     return tuple(flag for flag in RESERVATION_FLAGS if flag in flags)
 
 
+def list_admits(access_list: Names, names: Iterable[str]) -> bool:
+    """An empty list admits all. Any other either allows its names or, with minus signs, denies them."""
+    if not access_list:
+        return True
+    if access_list[0].startswith("-"):
+        return not any(f"-{name}" in access_list for name in names)
+    return any(name in access_list for name in names)
+
+
 class Reservation(StoredEntry, frozen=True, tag="Reservation"):
     name: str
     serial: int = 0  # it orders the reservations by creation, and numbers the names that are made up
@@ -81,11 +90,29 @@ class Reservation(StoredEntry, frozen=True, tag="Reservation"):
     purge_after: int = 300  # under PURGE_COMP, how long it may be without jobs
     max_start_delay: int = 0  # how long its jobs may have to wait for those that have borrowed its nodes
     comment: str = ""
-    has_begun: bool = False  # ResvProlog has had its turn in this occurrence, and ResvEpilog has not
+    has_begun: bool = False  # the beginning of this occurrence has been acted on, and its end has not
 
     @property
     def key(self) -> str:
         return self.name
+
+
+class ReservationOccurrence(StoredEntry, frozen=True, tag="ReservationOccurrence"):
+    """A line of `sacctmgr show reservation`. It is stored when the occurrence ends, as the reservation was then."""
+
+    serial: int  # of the reservation
+    name: str
+    start: float
+    end: float
+    flags: Names = ()
+    users: Names = ()
+    accounts: Names = ()
+    nodes: str = ""  # a host list, which stays small for many nodes
+    tres: dict[str, Amount] = {}
+
+    @property
+    def key(self) -> str:
+        return f"{self.serial} {self.start}"
 
 
 class ReservationChanges(Record, frozen=True):
@@ -142,6 +169,8 @@ class DeleteReservation(Rpc, frozen=True, tag="DeleteReservation"):
 class ListReservations(Query, frozen=True, tag="ListReservations"):
     """-> ReservationList."""
 
+    history: bool = False  # list the occurrences, past ones too, in place of the reservations
+
 
 class ReservationInfo(Record, frozen=True):
     record: Reservation  # with a floating start and end as they are now
@@ -152,8 +181,9 @@ class ReservationInfo(Record, frozen=True):
 
 class ReservationList(Answer, frozen=True, tag="Reservations"):
     reservations: list[ReservationInfo]
+    history: list[ReservationOccurrence] = []
 
 
 AnyCall = CreateReservation | UpdateReservation | DeleteReservation | ListReservations
 AnyAnswer = ReservationList
-AnyEntry = Reservation
+AnyEntry = Reservation | ReservationOccurrence

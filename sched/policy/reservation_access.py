@@ -9,7 +9,7 @@ reservation whose time its own span meets, unless its own reservation takes prec
 agreed to be preempted (--signal=R:).
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice, product
 from math import inf
 
@@ -19,7 +19,7 @@ from batchyard.sched.model.bitmaps import ALL_BITS, NO_BITS, Bits, NodeBitmap
 from batchyard.sched.model.job import Identity, Job, JobSpec
 from batchyard.sched.model.reasons import PendingReason
 from batchyard.sched.model.replies import ACCESS_DENIED, NOT_AVAILABLE, Refused
-from batchyard.sched.model.reservations import BAD_RESERVATION, UNLIMITED_DURATION, Names, Reservation
+from batchyard.sched.model.reservations import BAD_RESERVATION, UNLIMITED_DURATION, Reservation, list_admits
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.policy.licenses import select_licenses
 from batchyard.sched.policy.partitions import sched_class_in, time_limit
@@ -58,12 +58,12 @@ def may_run(cluster: ClusterState, record: Reservation, spec: JobSpec, owner: Id
         return False
     if owner.uid in cluster.auth.superusers:
         return True
-    if record.accounts and not _list_admits(record.accounts, cluster.assoc_mgr.account_lineage(spec.account.lower())):
+    if record.accounts and not list_admits(record.accounts, cluster.assoc_mgr.account_lineage(spec.account.lower())):
         return False
     return (
         _admits_user(record, owner)
-        and _list_admits(record.qos, (spec.qos.lower(),))
-        and _list_admits(record.partitions, (partition,))
+        and list_admits(record.qos, (spec.qos.lower(),))
+        and list_admits(record.partitions, (partition,))
     )
 
 
@@ -77,7 +77,7 @@ def may_use(cluster: ClusterState, record: Reservation, user: Identity) -> bool:
     if not record.accounts or not assoc_mgr.in_use:  # where no accounts are kept, a user may name any
         return True
     accounts = (association.account for association in assoc_mgr.associations.values() if association.user == user.name)
-    return any(_list_admits(record.accounts, assoc_mgr.account_lineage(account)) for account in accounts)
+    return any(list_admits(record.accounts, assoc_mgr.account_lineage(account)) for account in accounts)
 
 
 def may_see(cluster: ClusterState, record: Reservation, user: Identity) -> bool:
@@ -85,16 +85,7 @@ def may_see(cluster: ClusterState, record: Reservation, user: Identity) -> bool:
 
 
 def _admits_user(record: Reservation, user: Identity) -> bool:
-    return _list_admits(record.users, (user.name,)) and _list_admits(record.groups, user.group_names)
-
-
-def _list_admits(access_list: Names, names: Iterable[str]) -> bool:
-    """An empty list admits all. Any other either allows its names or, with minus signs, denies them."""
-    if not access_list:
-        return True
-    if access_list[0].startswith("-"):
-        return not any(f"-{name}" in access_list for name in names)
-    return any(name in access_list for name in names)
+    return list_admits(record.users, (user.name,)) and list_admits(record.groups, user.group_names)
 
 
 # Submission and queueing

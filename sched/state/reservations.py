@@ -5,10 +5,12 @@ The logic is elsewhere:
     policy/reservation_access.py        what a job may use, inside a reservation or beside one
     policy/reservation_changes.py       what scontrol's changes make of a reservation's record
     policy/reservation_nodes.py         which nodes a reservation gets
+    policy/reservation_views.py         a reservation as the commands and the history get it
     lifecycle/reservation_schedule.py   what happens as reservations begin, recur and end
 """
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from math import inf
 
@@ -16,7 +18,7 @@ from batchyard.conf.records import Settings
 from batchyard.conf.values.times import REPEATS, next_occurrence
 from batchyard.sched.model.bitmaps import ALL_BITS, NodeBitmap
 from batchyard.sched.model.job import Job
-from batchyard.sched.model.reservations import Reservation
+from batchyard.sched.model.reservations import Reservation, ReservationOccurrence
 from batchyard.sched.model.resources import Resources
 from batchyard.sched.state.node_table import NodeTable
 from batchyard.sched.state.sched_class import SchedClass
@@ -152,9 +154,11 @@ class NodeReplacement:
 
 
 class ReservationManager:
-    def __init__(self, stored: Iterable[object], node_table: NodeTable) -> None:
+    def __init__(self, stored: Collection[object], node_table: NodeTable) -> None:
         records = sorted((entry for entry in stored if isinstance(entry, Reservation)), key=lambda each: each.serial)
         self.by_name = {record.name: ResolvedReservation(record, node_table) for record in records}
+        occurrences = (entry for entry in stored if isinstance(entry, ReservationOccurrence))
+        self.history = deque(sorted(occurrences, key=lambda each: each.end))  # those that have ended, the oldest first
         self.active: set[str] = set()  # those that were active at the last tick
         self.jobs: dict[str, set[int]] = {}  # by reservation, the unfinished jobs that wait for it or run in it
         self.names_by_job: dict[int, list[str]] = {}  # the same, the other way round

@@ -266,6 +266,20 @@ def test_the_prolog_and_the_epilog_run_once_for_each_occurrence(flags, expected)
     assert commands == [(program, "r") for program in expected.split()]
 
 
+def test_the_history_keeps_each_occurrence_that_began():
+    rig = ReservationRig(private_data=("reservations",))
+    start = rig.reserve(node_count=1, flags=("HOURLY",), duration=600).start
+    rig.reserve("never", DAY, node_count=1)
+    rig.ask(DeleteReservation("never"))
+    rig.wait(HOUR + 60)
+    rig.ask(DeleteReservation("r"))
+    rig.restart()
+    history = rig.call(ListReservations(history=True), ROOT)[0].history
+    spans = [(each.name, each.start - start, each.end - start) for each in history]
+    assert spans == [("r", 0, 600), ("r", HOUR, HOUR + 60)]
+    assert not rig.call(ListReservations(history=True), ANN)[0].history
+
+
 def test_the_duration_grows_and_shrinks():
     rig = ReservationRig()
     start = rig.reserve(node_count=1).start

@@ -5,12 +5,7 @@ from collections.abc import Sequence
 from batchyard.sched.handlers.accounts.report import describe, describe_with_parent
 from batchyard.sched.handlers.accounts.settings import has_settings_for, parse_raw_usage
 from batchyard.sched.handlers.accounts.transaction import AccountingTransaction
-from batchyard.sched.model.accounts import (
-    ROOT,
-    AdminLevel,
-    Association,
-    EditOption,
-)
+from batchyard.sched.model.accounts import ROOT, AdminLevel, Association, EditOption
 from batchyard.sched.model.replies import Refused
 
 

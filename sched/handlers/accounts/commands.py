@@ -9,16 +9,8 @@ from collections.abc import Callable
 
 from batchyard.sched.handlers.accounts import accounts, clusters, qos, users
 from batchyard.sched.handlers.accounts.transaction import AccountingTransaction
-from batchyard.sched.handlers.accounts.where import (
-    COMMAND_KEYS,
-    names_under,
-)
-from batchyard.sched.model.accounts import (
-    AccountingEdit,
-    AdminLevel,
-    EditEntity,
-    EditVerb,
-)
+from batchyard.sched.handlers.accounts.where import COMMAND_KEYS, names_under
+from batchyard.sched.model.accounts import AccountingEdit, AdminLevel, EditEntity, EditVerb
 from batchyard.sched.model.replies import ACCESS_DENIED, Refused
 
 

@@ -48,6 +48,8 @@ def test_a_reservation_from_its_creation_to_its_end():
     atf.wait_for_job_state(job, "CANCELLED", fatal=True)
     run("scontrol update Reservation=lab EndTime=now")
     atf.repeat_until(lambda: run("scontrol show res"), lambda text: text.startswith("No reservations"), fatal=True)
+    past = run("sacctmgr -nP show reservation Names=lab Nodes=node1 format=name,nodenames,tres,unused").split("|")
+    assert past[:3] == ["lab", "node1", "cpu=4,license/cad=2"] and float(past[3]) > 0
 
 
 def test_cores_that_repeat():
