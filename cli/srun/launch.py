@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchyard.cli.common.console import Console
-from batchyard.cli.srun import bcast, step_records
+from batchyard.cli.srun import step_records
 from batchyard.cli.srun.running_step import RunningStep
 from batchyard.cli.srun.step_records import SrunInvocation
 from batchyard.cli.srun.step_subscription import StepSubscription
@@ -77,6 +77,8 @@ def run_step(
         run_hook(prolog, "prolog_srun")
         for component, each, step in zip(components, prepared, steps, strict=True):
             if each.program.bcast_path:
+                from batchyard.cli.srun import bcast  # a plain srun need not pay for the import
+
                 bcast.send_executable(each.program, component.invocation, step, update, client, loop)
             _announce_launch(step, console)
             each.streams.open(each.job, step.id, each.program)
@@ -119,6 +121,8 @@ def _prepare(
             invocation = invocation._replace(fields={"append": True} | invocation.fields)
         program = build_program(invocation, ntasks, settings, srun_address)
         if "bcast" in invocation.values:
+            from batchyard.cli.srun import bcast  # a plain srun need not pay for the import
+
             program = bcast.with_destination(program, invocation, settings)
         if display:
             program = replace(program, x11=display)
