@@ -29,6 +29,8 @@ from batchyard.sched.model.job import Exit, Job
 from batchyard.sched.model.replies import JobUpdate
 from batchyard.sched.model.step import Step, StepSpec, step_label
 
+_CANNOT_RUN = 127  # as a shell has it
+
 
 class SrunComponent(NamedTuple):
     """A step, or one component of a heterogeneous step, and the job that it is to run in."""
@@ -74,7 +76,8 @@ def run_step(
     streams = [each.streams for each in prepared]
     run_hook = partial(_run_srun_hook, invocation, prepared[0], settings, steps[0], console)
     try:
-        run_hook(prolog, "prolog_srun")
+        if status := run_hook(prolog, "prolog_srun"):  # the step is cancelled when srun exits
+            raise Failure(f"srun prolog failed rc = {status}. Aborting step.")
         for component, each, step in zip(components, prepared, steps, strict=True):
             if each.program.bcast_path:
                 from batchyard.cli.srun import bcast  # a plain srun need not pay for the import
@@ -185,10 +188,10 @@ def _run_srun_hook(
     console: Console,
     program: str,
     script_context: str,
-) -> None:
-    """Run srun's own prolog or epilog, on this host. Its failure does not fail the step."""
+) -> int:
+    """Run srun's own prolog or epilog, on this host, and return its exit status."""
     if not program or program.lower() == "none":
-        return
+        return 0
     import subprocess  # most runs of srun have no hook, and need not pay for the import
 
     environ = dict(invocation.context.environ) | environment.unpack(component.environment)
@@ -197,6 +200,7 @@ def _run_srun_hook(
     environ |= environment.job_variables(component.job, settings.cluster_name)
     environ |= environment.step_variables(step, keep_counts=False)
     try:
-        subprocess.run([program, *invocation.operands], env=environ, stdin=subprocess.DEVNULL)
+        return subprocess.run([program, *invocation.operands], env=environ, stdin=subprocess.DEVNULL).returncode
     except OSError as error:
         console.error(f"cannot run {program}: {error.strerror}")
+        return _CANNOT_RUN

@@ -9,6 +9,7 @@ Writing output blocks, which is how a slow reader holds the tasks back. The even
 signal that comes during a write is handled at once, inside Python's signal handler.
 """
 
+import os
 import signal
 import time
 from functools import partial
@@ -68,6 +69,7 @@ class RunningStep:
         self._pmi = mpi.process_manager(mpi_type, step_id, layout, self._send_pmi, self._on_mpi_abort)
 
         self._tasks = TaskStates(self._node_of_rank)
+        self._last_reported_exit: Exit | None = None
         self._is_terminating = False  # srun has told the supervisors to end the tasks
         self._is_aborted = False  # the step is being stopped, and the user has been told
         self._is_abandoned = False  # the user has insisted with Ctrl-C, so srun waits no longer
@@ -183,8 +185,9 @@ class RunningStep:
         tasks = f"{self._layout.nodes[node]}: {describe_tasks(ranks)}"
         if not exit.status:
             self._console.info(f"{tasks}: Completed", verbosity=1)
-        elif self._console.verbosity > _SILENT:
+        elif self._console.verbosity > _SILENT and not self._repeats_last_failure(exit):
             self._console.error(f"{tasks}: {describe_failure(exit)}")
+            self._last_reported_exit = exit
 
         wait_seconds = self._values.get("wait", self._settings.wait_time)
         if exit.status and self._failure_ends_step(ranks) and not self._is_terminating:
@@ -192,6 +195,11 @@ class RunningStep:
             self._terminate(task_failed=True)
         elif are_first_to_end and wait_seconds:
             self._loop.after(wait_seconds, partial(self._on_wait_timeout, wait_seconds))
+
+    def _repeats_last_failure(self, exit: Exit) -> bool:
+        """Whether the user has asked to hear only once of successive failures that are alike."""
+        is_asked_for = os.environ.get("SLURM_SRUN_REDUCE_TASK_EXIT_MSG", "0") not in ("", "0")
+        return is_asked_for and exit == self._last_reported_exit
 
     def _failure_ends_step(self, ranks: tuple[int, ...]) -> bool:
         if self._values.get("kill-on-bad-exit", self._settings.kill_on_bad_exit):

@@ -149,6 +149,16 @@ def test_one_task_s_end_can_end_the_others(option, message):
     assert message in atf.run_command_error(f"srun -N2 {option} sh -c '[ $SLURM_PROCID = 0 ] && exit 1; sleep 600'")
 
 
+def test_a_failed_srun_prolog_keeps_the_step_from_running():
+    result = atf.run_command("srun --prolog=false echo ran")
+    assert (result["stdout"], result["exit_code"]) == ("", 1)
+    assert "srun prolog failed rc = 1" in result["stderr"]
+
+
+def test_like_failures_can_be_reported_once():
+    assert atf.run_command_error("SLURM_SRUN_REDUCE_TASK_EXIT_MSG=1 srun -N2 false").count("exit code 1") == 1
+
+
 def test_cpu_binding():
     cpu = max(os.sched_getaffinity(0))
     assert sorted_output(f"srun --cpu-bind=map_cpu:{cpu} grep Cpus_allowed_list /proc/self/status") == [
