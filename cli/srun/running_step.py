@@ -25,9 +25,8 @@ from batchyard.client.transport import step_io
 from batchyard.client.transport.loop import EventLoop
 from batchyard.conf.records import Settings
 from batchyard.sched.model.job import Exit, JobState
-from batchyard.sched.model.step import Step, step_label, step_number, worst_exit
+from batchyard.sched.model.step import FORWARDED_SIGNALS, Step, step_label, step_number, worst_exit
 
-_FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _TERMINATING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SILENCE_TIMEOUT = 2  # seconds to go on listening to a silent node, once the controller says that the step has ended
 _SECOND_INTERRUPT_SECONDS = 1  # a second Ctrl-C within this time aborts the step
@@ -243,7 +242,7 @@ class RunningStep:
     # Signals to srun
 
     def _install_signal_handlers(self) -> None:
-        for number in (*_FORWARDED_SIGNALS, *_TERMINATING_SIGNALS, signal.SIGINT):
+        for number in (*FORWARDED_SIGNALS, *_TERMINATING_SIGNALS, signal.SIGINT):
             self._loop.on_signal(number, self._handle_pending_signals)  # by itself, this only wakes the loop
             if number not in self._values.get("ignore-signals", ()):
                 signal.signal(number, self._record_signal)
@@ -256,7 +255,7 @@ class RunningStep:
         self._pending_signals.append(number)
         if not self._is_writing:
             return
-        if self._is_terminating and number not in _FORWARDED_SIGNALS:
+        if self._is_terminating and number not in FORWARDED_SIGNALS:
             for streams in self._all_streams:
                 streams.discard_stalled_output()
         self._handle_pending_signals()

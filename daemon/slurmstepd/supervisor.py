@@ -249,6 +249,8 @@ class StepRun:
         match command:
             case SetStepState():
                 self._apply_state(command)
+            case SignalStep() if command.spared:
+                process_tree.signal_descendants(command.signal, spared={*command.spared, *self._runtime.own_pids})
             case SignalStep() if command.children or self._awaits_start:
                 self._signal_all(command.signal)
             case SignalStep():

@@ -34,6 +34,7 @@ from batchyard.sched.model.step import (
     BATCH_STEP,
     EPILOG_STEP,
     EXTERN_STEP,
+    FORWARDED_SIGNALS,
     HOOKS,
     INTERACTIVE_STEP,
     OUT_OF_MEMORY,
@@ -228,9 +229,19 @@ def signal_job(cluster: ClusterState, job: Job, signal: int, scope: SignalScope)
     reaches_shell = scope is not SignalScope.STEPS
     reaches_steps = scope is not SignalScope.BATCH
     for step in cluster.allocations[job.id].steps.values():
-        is_shell = step.id in (BATCH_STEP, INTERACTIVE_STEP)
-        if (is_shell and reaches_shell) or (step.is_numbered and reaches_steps):
-            send_to_nodes(cluster, step, SignalStep(step.key, signal, children=reaches_steps))
+        if step.is_numbered and reaches_steps:
+            send_to_nodes(cluster, step, SignalStep(step.key, signal))
+        elif step.id in (BATCH_STEP, INTERACTIVE_STEP) and reaches_shell:
+            # The steps get the signal directly, and their sruns would pass it on a second time.
+            spared = _sruns_beside(cluster, step) if reaches_steps and signal in FORWARDED_SIGNALS else ()
+            send_to_nodes(cluster, step, SignalStep(step.key, signal, children=reaches_steps, spared=spared))
+
+
+def _sruns_beside(cluster: ClusterState, shell: Step) -> tuple[int, ...]:
+    """The pids of the job's sruns that run on the host of its batch or interactive step."""
+    host = cluster.node_table.nodes[shell.nodes[0]].facts.hostname
+    specs = (step.spec for step in cluster.allocations[shell.job].steps.values() if step.is_numbered)
+    return tuple(spec.srun_pid for spec in specs if spec.srun_host == host and not spec.asynchronous)
 
 
 def send_to_nodes(cluster: ClusterState, step: Step, command: AnyStepCommand) -> None:

@@ -35,6 +35,7 @@ class SignalStep(NodeCommand, frozen=True, tag="Signal"):
     key: StepKey
     signal: int
     children: bool = True
+    spared: tuple[int, ...] = ()  # the pids of those children that do not get it
 
 
 class NotifyStep(NodeCommand, frozen=True, tag="Say"):

@@ -4,6 +4,7 @@ The legal changes of a step's phase are listed in lifecycle/step_transitions.py.
 """
 
 from enum import StrEnum
+from signal import SIGALRM, SIGUSR1, SIGUSR2
 
 from msgspec import Struct, field
 
@@ -31,6 +32,8 @@ HOOKS = (PROLOG_STEP, EPILOG_STEP)  # the site's programs, and not the user's
 # The components of a heterogeneous step have one number. Within a single job they still need ids of their own, so there
 # each adds a multiple of this to the number.
 _COMPONENT_STRIDE = 1 << 32
+
+FORWARDED_SIGNALS = (SIGUSR1, SIGUSR2, SIGALRM)  # an srun passes these on to its tasks
 
 OUT_OF_MEMORY = Exit(0, 125)  # as in Slurm; a shell sees 253
 

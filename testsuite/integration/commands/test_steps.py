@@ -78,6 +78,17 @@ def test_sattach_shares_a_terminal():
         assert command.wait() == 0
 
 
+def test_a_signal_for_the_whole_job_reaches_a_task_once():
+    atf.make_bash_script("task", "trap 'echo usr1' USR1; trap exit USR2; echo up; while :; do sleep 0.02; done")
+    job = atf.submit_job_sbatch("-o signals.out --wrap 'exec srun ./task 2>/dev/null'", fatal=True)
+    atf.wait_for_text("signals.out", "up")
+    atf.run_command(f"scancel --full -s USR1 {job}", fatal=True)
+    atf.wait_for_text("signals.out", "usr1")
+    atf.run_command(f"scancel -s USR2 {job}.0", fatal=True)
+    atf.wait_for_job_state(job, "DONE", fatal=True)
+    assert Path("signals.out").read_text() == "up\nusr1\n"
+
+
 def test_a_task_can_last_as_long_as_its_children():
     child = "while kill -0 $PARENT 2>/dev/null; do sleep 0.05; done; sleep 0.2; echo child"
     atf.make_bash_script("task", f"PARENT=$$ setsid sh -c '{child}' & exit 4")
