@@ -89,7 +89,7 @@ def test_job_options(line, field, value):
         ("--mem=2gb", ResourceRequest(mem_per_node=2048)),
         ("-B 4-4:2-2", ResourceRequest(sockets_per_node=4, cores_per_socket=2)),
         ("--threads-per-core=2 --hint=nomultithread", ResourceRequest(threads_per_core=2)),
-        ("--exclusive=mcs", ResourceRequest(exclusive="USER")),
+        ("--exclusive=mcs", ResourceRequest(exclusive="USER", by_mcs=True)),
         ("--exclusive=topo", ResourceRequest(exclusive="TOPO")),
         (
             "-n1 --tres-per-task=cpu=4,gres/gpu=2",
