@@ -97,6 +97,7 @@ def _build_step_request(invocation: SrunInvocation, job: Job) -> ResourceRequest
     try:
         if not invocation.own_job:
             validation.check_step_node_count(request, job)
+            validation.check_step_threads(request, job)
         if "relative" in fields:
             validation.check_relative(request, invocation.own_job)
             validation.check_relative_node_count(request, job, fields["relative"])

@@ -42,6 +42,11 @@ def check_exclusive_options(request: ResourceRequest) -> None:
                 given += 1
         if given > 1:
             raise InvalidRequest(problem)
+    if 0 < request.threads_per_core < request.ntasks_per_core:
+        raise InvalidRequest(
+            f"--ntasks-per-core ({request.ntasks_per_core}) can not be bigger than"
+            f" --threads-per-core ({request.threads_per_core})"
+        )
 
 
 def without_overridden(from_environment: Options, explicit: Options) -> dict[str, Any]:
@@ -79,6 +84,12 @@ def check_step_node_count(request: ResourceRequest, job: Job) -> None:
     """For a step in an existing allocation. The controller refuses such a step too, when it tries to place it."""
     if request.min_nodes > len(job.placement):
         raise InvalidRequest(f"Only allocated {len(job.placement)} nodes asked for {request.min_nodes}")
+
+
+def check_step_threads(request: ResourceRequest, job: Job) -> None:
+    """The job's memory and its variables count only the threads that it asked for."""
+    if 0 < job.spec.request.threads_per_core < request.threads_per_core:
+        raise InvalidRequest("Cannot request more threads per core than the job allocation")
 
 
 def check_relative_node_count(request: ResourceRequest, job: Job, relative: int) -> None:

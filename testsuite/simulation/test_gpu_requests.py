@@ -107,6 +107,7 @@ class TwoNodes(Rig):
         ("-N1 -n4 --gres=gpu:2 --ntasks-per-gpu=1", "Requested node configuration is not available"),
         ("--ntasks-per-gpu=2", "needs either"),
         ("-n3 --gpus=1 --cpus-per-gpu=1", "more than the 1 CPUs"),
+        ("--threads-per-core=1 --ntasks-per-core=2", "can not be bigger"),
         ("--mem-per-gpu=1G", "did not request any GPU"),
     ],
 )
@@ -161,6 +162,7 @@ def test_what_a_step_inherits(job, step, expected):
         ("-n2 --gpus-per-task=1", "--ntasks-per-gpu=1", "mutually exclusive"),
         ("-n2 --gpus-per-node=2", "--gpus-per-task=2", "Invalid generic|More processors"),
         ("-n2 --gpus-per-task=1 --cpus-per-gpu=2", "-c1", "mutually exclusive"),
+        ("--threads-per-core=1", "--threads-per-core=2", "more threads per core"),
         ("-N2 --gres=gpu:2", "-N2 --gpus=1", "less than -N"),
         ("-n3 --gpus-per-node=2", "-n4 --cpus-per-gpu=1", "More processors requested"),
     ],
