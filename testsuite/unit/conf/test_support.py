@@ -162,7 +162,7 @@ def test_a_value_that_would_not_be_read_is_a_loss(site, value, hint):
 
 def test_each_value_of_a_list_has_its_own_class(site):
     loaded = site(
-        "LaunchParameters=use_interactive_step,test_exec,enable_nss_slurm,cray_net_exclusive\n"
+        "LaunchParameters=use_interactive_step,lustre_no_flush,enable_nss_slurm,cray_net_exclusive\n"
         "AcceptLoss=launchparameters=ENABLE_NSS_SLURM"
     )
     assert list(levels_on_line(loaded, 5).values()) == [
