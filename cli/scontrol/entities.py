@@ -16,6 +16,7 @@ from batchyard.cli.scontrol.session import ScontrolSession
 from batchyard.client.errors import Failure
 from batchyard.client.values import parse_job_refs
 from batchyard.client.views.escaping import printable
+from batchyard.client.views.field import NULL
 from batchyard.client.views.fields.reservation import reservation_views
 from batchyard.client.views.job_selection import JobSelection, JobWithSteps
 from batchyard.client.views.job_view import JobView, StepView
@@ -217,6 +218,9 @@ def _list_config(session: ScontrolSession, words: list[str]) -> list[str]:
         "SLURM_CONF": conf.path,
         "SLURM_VERSION": SLURM_VERSION,
     }
+    for key, value in by_key.items():
+        if key.endswith(("Type", "Plugin", "MpiDefault")) and value.rpartition("/")[2] == "none":
+            by_key[key] = NULL  # Slurm loads no plugin for `task/none` and the like.
     for key in by_key.keys() & {"SlurmUser", "SlurmdUser"}:
         by_key[key] = _with_uid(by_key[key])
     settings = [(key, by_key[key]) for key in sorted(by_key, key=str.lower)]

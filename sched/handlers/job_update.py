@@ -153,7 +153,8 @@ def _nodes_to_remove(cluster: ClusterState, job: Job, request: ResourceRequest, 
     elif request.min_nodes > len(nodes):
         raise Refused(NOT_SUPPORTED, "a running job can shrink, but not grow")
     else:
-        kept = set(nodes[: request.max_nodes or None])
+        batch_host_first = sorted(nodes, key=lambda name: name != job.batch_host)
+        kept = set(batch_host_first[: request.max_nodes or None])
     removed = set(nodes) - kept
     if removed:
         _require_shrinkable(cluster, job, removed)
@@ -168,8 +169,8 @@ def _require_shrinkable(cluster: ClusterState, job: Job, removed: set[str]) -> N
     if job.configuring:
         raise Refused(DISABLED, "the job's nodes are still powering up")
     has_script = job.spec.kind is JobKind.BATCH and not job.follows_leader
-    if has_script and job.nodes[0] in removed:
-        raise Refused(BAD_NODE, f"the job must keep {job.nodes[0]}, where its script runs")
+    if has_script and job.batch_host in removed:
+        raise Refused(BAD_NODE, f"the job must keep {job.batch_host}, where its script runs")
 
 
 def _checked_spec(cluster: ClusterState, job: Job, rpc: UpdateJobs, fields: set[str], caller: Identity) -> JobSpec:

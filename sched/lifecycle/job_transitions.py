@@ -25,6 +25,7 @@ from enum import Enum, auto
 from msgspec.structs import replace
 
 from batchyard.conf.values import hostlist
+from batchyard.conf.values.integers import integer_parameter
 from batchyard.sched.lifecycle import arrays, dependency_rules, notifications, step_transitions
 from batchyard.sched.model.bitmaps import NO_BITS
 from batchyard.sched.model.job import (
@@ -47,6 +48,8 @@ from batchyard.sched.model.reasons import NO_REASON, EndReason, PendingReason
 from batchyard.sched.model.resources import Placement
 from batchyard.sched.model.step import OUT_OF_MEMORY
 from batchyard.sched.policy import partitions, retry
+from batchyard.sched.policy.batch_host import choose_batch_host
+from batchyard.sched.policy.time_options import time_until_deadline
 from batchyard.sched.policy.topology import is_exclusive_topo
 from batchyard.sched.state.allocation import JobAllocation
 from batchyard.sched.state.cluster import ClusterState
@@ -133,6 +136,10 @@ _STATE_WITHOUT_REQUEUE = {
     RequeueCause.LAUNCH_FAILURE: JobState.FAILED,
 }
 
+# Without requeue_delay, only `scontrol requeue` makes a job wait: for long enough that a script can see it pending, and
+# hold or update it.
+DEFAULT_REQUEUE_DELAY = 10  # seconds
+
 # A job that keeps being requeued soon after its start is failing in a loop, so it waits longer each time.
 QUICK_FAILURE_SECONDS = 10
 REQUEUES_WITHOUT_BACKOFF = 3
@@ -195,12 +202,13 @@ def start(
     job.start_time = cluster.now
     job.partition = partition
     job.placement = placement
+    job.chosen_batch_host = choose_batch_host(cluster, job.spec, placement)
     partition_conf = cluster.node_table.partitions[partition]
     job.exclusive = exclusive_mode(job.spec.request, partition_conf)
     job.oversubscribe = oversubscribe_mode(job.spec.request, partition_conf)
     job.time_limit = shortened_limit or partitions.time_limit(job.spec, partition_conf)
     if job.spec.deadline:
-        until_deadline = max(1, int(job.spec.deadline - cluster.now))
+        until_deadline = time_until_deadline(job.spec, cluster.now)
         job.time_limit = min(job.time_limit or 2**31, until_deadline)
     cluster.allocations[job.id] = JobAllocation()
     allocate_nodes(cluster, job)
@@ -351,7 +359,9 @@ def end_with_exit(cluster: ClusterState, job: Job, exit: Exit) -> None:
     """The command of the job's srun or salloc has ended."""
     if exit == OUT_OF_MEMORY:
         end_out_of_memory(cluster, job)
-    elif exit.status:
+    elif exit.signal:
+        end(cluster, job, JobState.FAILED, EndReason.RAISED_SIGNAL, exit)
+    elif exit.code:
         end(cluster, job, JobState.FAILED, EndReason.NON_ZERO_EXIT_CODE, exit)
     else:
         end(cluster, job, JobState.COMPLETED, NO_REASON, exit)
@@ -418,7 +428,10 @@ def requeue(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> 
 
 def _requeue_component(cluster: ClusterState, job: Job, cause: RequeueCause, hold: str) -> None:
     reason = _REQUEUE_REASONS[cause]
+    is_expedited = cause in _EXPEDITED_CAUSES and wants_expedited_requeue(cluster, job) and not hold
     job.held = hold
+    if not is_expedited and job.not_before <= cluster.now:
+        job.not_before = _end_of_requeue_delay(cluster, cause)
     notifications.mail(cluster, job, "REQUEUE", MailEvent.REQUEUED)
     if job.finished:
         if job.array_id and job.failed:
@@ -431,8 +444,16 @@ def _requeue_component(cluster: ClusterState, job: Job, cause: RequeueCause, hol
         cluster.job_changed(job, "REQUEUED")
     else:
         _end_run(cluster, job, REQUEUING, JobState.REQUEUED, reason)
-    is_expedited = cause in _EXPEDITED_CAUSES and wants_expedited_requeue(cluster, job) and not hold
     cluster.jobs[job.id].state_flag = StateFlag.EXPEDITING if is_expedited else _REQUEUE_FLAGS.get(cause)
+
+
+def _end_of_requeue_delay(cluster: ClusterState, cause: RequeueCause) -> float:
+    """As in Slurm, the delay ends only at the next whole second. 0 says that there is none."""
+    parameters = cluster.settings.scheduler_parameters
+    is_configured = any(item.startswith("requeue_delay=") for item in parameters)
+    if not is_configured and cause is not RequeueCause.REQUESTED:
+        return 0
+    return int(cluster.now) + integer_parameter(parameters, "requeue_delay", DEFAULT_REQUEUE_DELAY) + 1
 
 
 def wants_expedited_requeue(cluster: ClusterState, job: Job) -> bool:
@@ -463,7 +484,8 @@ def fail_or_requeue(cluster: ClusterState, job: Job, cause: RequeueCause) -> Non
 
 def _queue_next_run(cluster: ClusterState, ended: Job) -> None:
     job = _next_run(cluster, ended)
-    job.previous_exit = ended.exit
+    if not (ended.exit.signal and ended.state is JobState.REQUEUED):  # that would be the requeue's own doing
+        job.previous_exit = ended.exit
     if ended.retry_cause:
         job.spec = retry.spec_for_retry(cluster, ended)
         job.retries += 1
@@ -473,10 +495,8 @@ def _queue_next_run(cluster: ClusterState, ended: Job) -> None:
     backoff = _backoff_seconds(job.quick_failures)
     if backoff and job.state_flag is not StateFlag.EXPEDITING:
         job.not_before = cluster.now + backoff
-    if ended.failed_node and ended.not_before > cluster.now:  # it would power up the node that was just powered down
+    if ended.not_before > cluster.now:  # its requeue delay, or a StartTime that was set meanwhile
         job.not_before = max(job.not_before, ended.not_before)
-    if job.spec.begin > cluster.now:  # it was updated while it was being requeued
-        job.not_before = max(job.not_before, job.spec.begin)
     log_line = f"is back in the queue, for retry {job.retries}" if ended.retry_cause else "is back in the queue"
     _replace_run(cluster, ended, job, log_line)
 

@@ -88,8 +88,9 @@ def _on_tasks_result(cluster: ClusterState, job: Job, step: Step, result: StepRe
         if job.time_limit_end and not own_limit_came_first:
             job_transitions.end_at_time_limit(cluster, job)
         step_transitions.stop(cluster, job, step, JobState.TIMEOUT)
-    if result.lost and not step.spec.no_kill:
-        step_transitions.stop(cluster, job, step, JobState.NODE_FAIL)
+    if result.lost:
+        if not step.spec.no_kill:
+            step_transitions.stop(cluster, job, step, JobState.NODE_FAIL)
     elif result.failure and step.id != BATCH_STEP:  # the other nodes' tasks would wait for these for ever
         step_transitions.stop(cluster, job, step, JobState.FAILED)
 

@@ -25,8 +25,7 @@ def is_earlier_size(record: Job) -> bool:
 def placement_before(job: Job, resize_index: int) -> Placement:
     """What the job had until that one of its resizes."""
     removed = [allocated for resize in job.resizes[resize_index:] for allocated in resize.removed]
-    first, *others = job.placement  # the batch host stays first
-    return first, *sorted(others + removed, key=lambda allocated: hostlist.sort_key(allocated.node))
+    return tuple(sorted((*job.placement, *removed), key=lambda allocated: hostlist.sort_key(allocated.node)))
 
 
 def _until_resize(job: Job, index: int) -> Job:

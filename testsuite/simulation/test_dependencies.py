@@ -10,6 +10,7 @@ from simulation.accounting_rig import ANN, AccountingRig
 from batchyard.conf.values import ranges
 from batchyard.conf.values.dependency import parse_dependencies
 from batchyard.conf.values.ranges import parse_ranges
+from batchyard.sched.lifecycle.job_transitions import DEFAULT_REQUEUE_DELAY
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.explanations import Explain
@@ -59,6 +60,8 @@ class DependencyRig(AccountingRig):
 
     def control(self, action, name):
         assert not self.call(calls.ControlJobs((self.ref(name),), action), ANN)[0].failures
+        if action is JobAction.REQUEUE:
+            self.wait(DEFAULT_REQUEUE_DELAY + 1)
 
     def cancel(self, name):
         assert not self.call(calls.KillJobs((self.ref(name),)))[0].failures

@@ -79,6 +79,18 @@ def test_an_update_during_a_requeue_is_for_the_next_run():
     assert (rig.current(job).active, rig.current(job).time_limit) == (True, 600)
 
 
+@pytest.mark.parametrize(("parameters", "delay"), [((), 10), (("requeue_delay=0",), 0), (("requeue_delay=60",), 60)])
+def test_a_requeued_job_waits_for_the_requeue_delay(parameters, delay):
+    rig = ControlRig(scheduler_parameters=parameters)
+    job = rig.job(requeue=True)
+    rig.act(JobAction.REQUEUE, job)
+    rig.finish(job.id)
+    rig.wait(delay)
+    assert rig.reason(job) == "BeginTime"
+    rig.wait(1)
+    assert rig.current(job).active
+
+
 def test_a_suspended_job_is_held_when_it_is_requeued():
     rig = ControlRig()
     job = rig.job(requeue=True)

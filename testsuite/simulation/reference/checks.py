@@ -25,7 +25,7 @@ _QUERIES = (
 )
 # What squeue may say of a job, by what really keeps it waiting.
 _REASONS = {
-    "held": ("JobHeld", "ReservationDeleted"),
+    "held": ("JobHeld", "ReservationDeleted", "job_requeued_in_held_state"),
     "dependency": ("Dependency",),
     "begin": ("BeginTime",),
     "throttle": ("JobArrayTaskLimit",),
