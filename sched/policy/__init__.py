@@ -33,4 +33,5 @@ What acts on the verdicts is in lifecycle/ and above, and what they are based on
     reservation_access   which a job may use, and what the others leave to it
     reservation_changes  what scontrol's changes make of one
     reservation_nodes    which nodes one gets
+    reservation_views    one as the commands are told of it, and as the history keeps it
 """

@@ -155,6 +155,7 @@ def test_a_cancelled_component_ends_alone_and_is_back_after_a_requeue():
     assert rig.states(leader) == [RUNNING, JobState.CANCELLED]
     rig.act(JobAction.REQUEUE, rig.cluster.jobs[leader])
     rig.end_script(leader)
+    rig.wait(11)  # the requeue delay
     assert [(job.state, job.run) for job in rig.components(leader)] == [(RUNNING, 1)] * 2
     rig.finish_all(leader)
     rig.wait(HOUR)
