@@ -48,7 +48,7 @@ def test_a_job_that_no_node_can_hold_counts_several():
 def test_a_listing_has_backfills_expected_start():
     rig = Rig()
     first, second, _passing = [
-        rig.submit(JobSpec(request=ResourceRequest(nodelist=("c",), ntasks=tasks), time_limit=limit))
+        rig.submit(JobSpec(request=ResourceRequest(exclude=("a", "b"), ntasks=tasks), time_limit=limit))
         for tasks, limit in ((3, 600), (4, 600), (1, 60))
     ]
     rig.wait(1)

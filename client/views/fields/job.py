@@ -1,6 +1,7 @@
 """The fields of the jobs and steps in the queue, for squeue and `scontrol show`."""
 
 from collections.abc import Callable
+from math import ceil
 from typing import Any
 
 from batchyard.client.views.field import NULL, Field, FieldTable, TimeField, duration_field, time_field, unset_field
@@ -8,7 +9,7 @@ from batchyard.client.views.job_selection import JOB_STATE_CODES
 from batchyard.client.views.job_view import JobView, StepView
 from batchyard.client.views.resources import format_devices_by_node
 from batchyard.conf.values import hostlist
-from batchyard.conf.values.gres import format_gres, format_licenses
+from batchyard.conf.values.gres import format_gres, format_licenses, gpu_count
 from batchyard.conf.values.ranges import format_ids
 from batchyard.conf.values.times import format_duration
 from batchyard.sched.model.job import TOP_PRIORITY, Exit, JobState
@@ -69,6 +70,13 @@ def _tres_per_task(request: ResourceRequest) -> str:
     cpus = f"cpu={request.cpus_per_task}" if request.cpus_per_task else ""
     gres = format_gres(request.gres_per_task, "=")
     return ",".join(filter(None, (cpus, gres)))
+
+
+def _tres_per_step(request: ResourceRequest) -> str:
+    """The step's --gpus, after the CPUs that --cpus-per-gpu gives them."""
+    cpus = ceil(gpu_count(request.gres_per_job) * request.cpus_per_gpu)
+    cpu_text = f"cpu:{cpus}" if cpus else ""
+    return ",".join(filter(None, (cpu_text, format_gres(request.gres_per_job))))
 
 
 def _tres_text(view: JobView | StepView, counts: TresCounts) -> str:
@@ -400,10 +408,10 @@ STEP_FIELDS: FieldTable[StepView] = FieldTable(
     duration_field("TimeUsed", "TIME", lambda v: v.elapsed, "M"),
     Field("tres-alloc", "TRES_ALLOC", lambda v: _tres_text(v, v.allocated_tres)),
     Field("tres-bind", "TRES_BIND", lambda v: v.step.spec.tres_bind),
-    unset_field("tres-freq", "TRES_FREQ"),
+    Field("tres-freq", "TRES_FREQ", lambda v: v.step.spec.tres_freq),
     _request_field("tres-per-node", lambda request: format_gres(request.gres_per_node), NULL, "b"),
     _request_field("tres-per-socket", lambda request: format_gres(request.gres_per_socket), NULL),
-    _request_field("tres-per-step", lambda request: format_gres(request.gres_per_job), NULL),
+    _request_field("tres-per-step", _tres_per_step, NULL),
     _request_field("tres-per-task", _tres_per_task, NULL),
     Field("UserID", "UID", lambda v: v.parent.job.owner.uid, "U"),
     Field("UserName", "USER", lambda v: v.parent.user, "u"),
