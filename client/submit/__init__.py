@@ -7,6 +7,8 @@ prints nothing: all that comes from a SubmitContext. Problems are raised as Fail
     job_options           the table of options; adding one takes a row there and a field of a record
     parsers               the parsers of the options' values
     task_options          those of --mpi, --mem-bind and the options of a broadcast
+    value_errors          the words and the exit status with which a value is refused
+    program_paths         where a script or a command is looked for
     components            the components of a heterogeneous job, and the options that pass from one to the next
     job_spec              from the options' values to a ResourceRequest and a JobSpec
     batch                 a whole batch job: its script, its options from three sources, and its payload
