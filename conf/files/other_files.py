@@ -39,7 +39,6 @@ PLUGIN_FILES = {
     "job_container.conf": PluginOfFile("NamespaceType", "tmpfs"),
     "job_submit.lua": PluginOfFile("JobSubmitPlugins", "lua"),
     "jobcomp.lua": PluginOfFile("JobCompType", "lua"),
-    "mpi.conf": PluginOfFile("MpiDefault", "pmix"),
     "namespace.yaml": PluginOfFile("NamespaceType", "linux"),
 }
 
@@ -47,6 +46,7 @@ FILES = {
     "acct_gather.conf": harmless("energy, network and file system use and profiles are not recorded"),
     "ext_sensors.conf": RETIRED,
     "fake_gpus.conf": WORKS,
+    "mpi.conf": harmless("it tunes Slurm's own PMIx plugin; set the variables of PMIxEnv in the job instead"),
     "resources.yaml": loss("its resources are not counted, and --resources is refused"),
     "scrun.lua": harmless("there is no scrun"),
     **same_support("slurm.jwks slurm.key", harmless("daemons share batchyard.key instead")),

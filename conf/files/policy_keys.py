@@ -158,7 +158,7 @@ POLICY_KEYS = [
     ),
     Key("PriorityWeightAge", number(), "0", "weight_age"),
     Key("PriorityWeightAssoc", number(), "0", "weight_association"),
-    Key("PriorityWeightFairshare", number(), "0", "weight_fairshare"),
+    Key("PriorityWeightFairShare", number(), "0", "weight_fairshare"),
     Key("PriorityWeightJobSize", number(), "0", "weight_size"),
     Key("PriorityWeightPartition", number(), "0", "weight_partition"),
     Key("PriorityWeightQOS", number(), "0", "weight_qos"),

@@ -19,6 +19,7 @@ Invariant: a placement always keeps the rule. Where nodes have unequal room, the
 A block is represented by the bitmap of its nodes.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from itertools import chain, islice
@@ -30,7 +31,7 @@ from batchyard.sched.allocator.failure import FitFailure
 from batchyard.sched.allocator.fit import OnFull, fit
 from batchyard.sched.allocator.node_fit import NodeCapacity, NodeFit
 from batchyard.sched.allocator.switches import ResourcesOfNodes, bitmaps_needed
-from batchyard.sched.model.bitmaps import NodeBitmap, set_bits, union
+from batchyard.sched.model.bitmaps import NodeBitmap, union
 from batchyard.sched.model.resolved_request import ANY_NUMBER, ResolvedRequest
 from batchyard.sched.model.resources import Placement
 
@@ -94,19 +95,20 @@ class BlockSearch:
         self._resources_of = resources_of
         self._on_full = on_full
         self._unread = nodes  # those that have not been looked at
-        self._capacities: dict[int, NodeCapacity] = {}  # by index, of the nodes that were read and have room
+        self._nodes_by_capacity: dict[NodeCapacity, NodeBitmap] = defaultdict(int)  # those that were, and have room
+        self._max_large_segments: dict[NodeBitmap, int] = {}  # by the nodes offered; it spares a range its retries
 
     def run(self) -> Placement | None:
         without_blocks = fit(self._resolved, self._resources_of(self._nodes), self._on_full)
         if isinstance(without_blocks, FitFailure):
             return None
         for node_count in self._node_counts(len(without_blocks)):
-            placement = self._place(_Attempt(node_count, even_shares=True))
-            if not placement and node_count > 1 and any(self._resolved.totals):
-                placement = self._place(_Attempt(node_count, even_shares=False))
-            if placement:
+            has_shares = node_count > 1 and any(self._resolved.totals)
+            if has_shares and (placement := self._place(_Attempt(node_count, even_shares=True))):
                 return placement
-        if len(without_blocks) == 1:
+            if placement := self._place(_Attempt(node_count, even_shares=False)):
+                return placement
+        if self._resolved.min_nodes == 1:  # a node in no block is the last resort
             return self._fit([self._nodes & ~self._hierarchy.nodes], node_count=1)
         return None
 
@@ -141,15 +143,17 @@ class BlockSearch:
     # Several segments.
 
     def _choices_of_segments(self, attempt: _Attempt, segment_size: int) -> Iterator[list[NodeBitmap]]:
-        """Each choice is the exact nodes of every segment. As in Slurm, a --nodelist must then name all of those."""
+        """Each choice is exactly the nodes of all the segments. As in Slurm, a --nodelist must name them all."""
         offered = self._required or self._nodes
         segment_count = attempt.node_count // segment_size
         scopes = [self._hierarchy.nodes]
         if self._resolved.request.consolidate_segments:
             level = self._hierarchy.level_for(self._consolidated_size(segment_count, segment_size))
             scopes = [block.nodes for block in self._best_fit_first(level, attempt.node_count, offered, self._required)]
+        are_small = segment_size <= self._hierarchy.base_size
+        choose_segments = self._choose_small_segments if are_small else self._choose_large_segments
         for scope in scopes:
-            if segments := self._choose_segments(attempt, segment_size, offered & scope):
+            if segments := choose_segments(attempt, segment_size, offered & scope):
                 yield segments
 
     def _consolidated_size(self, segment_count: int, segment_size: int) -> int:
@@ -159,19 +163,44 @@ class BlockSearch:
             return segment_count * divide_rounding_up(segment_size, base_size) * base_size
         return divide_rounding_up(segment_count, base_size // segment_size) * base_size
 
-    def _choose_segments(self, attempt: _Attempt, segment_size: int, offered: NodeBitmap) -> list[NodeBitmap]:
-        """One after another, each by best fit. The result is empty unless there is room for all."""
-        segments = []
-        for _ in range(attempt.node_count // segment_size):
-            groups = next(self._choices_of_one_segment(attempt, segment_size, offered, required=0), None)
+    def _choose_small_segments(self, attempt: _Attempt, segment_size: int, offered: NodeBitmap) -> list[NodeBitmap]:
+        """Segments that fit in a base block fill the fullest blocks first. The result is empty unless all fit."""
+        wanted = attempt.node_count // segment_size
+        max_per_block = 1 if self._resolved.request.spread_segments else wanted
+
+        def segments_in(nodes: NodeBitmap) -> int:
+            return min(max_per_block, nodes.bit_count() // segment_size)
+
+        if sum(segments_in(block & offered) for block in self._hierarchy.base_blocks) < wanted:
+            return []
+        chosen = []
+        for block in self._best_fit_first(self._hierarchy.levels[0], segment_size, offered, required=0):
+            with_room = self._with_room(block.nodes & offered, attempt)
+            count = min(wanted, segments_in(with_room))
+            chosen.append(self._first_nodes([with_room], count * segment_size))
+            wanted -= count
+            if not wanted:
+                return chosen
+        return []
+
+    def _choose_large_segments(self, attempt: _Attempt, segment_size: int, offered: NodeBitmap) -> list[NodeBitmap]:
+        """Segments that span base blocks are placed one after another. The result is empty unless all fit."""
+        wanted = attempt.node_count // segment_size
+        if wanted > self._max_large_segments.get(offered, wanted):
+            return []
+        segments: list[NodeBitmap] = []
+        left = offered
+        for _ in range(wanted):
+            groups = next(self._choices_of_one_segment(attempt, segment_size, left, required=0), None)
             if not groups:
+                if not attempt.even_shares:
+                    self._max_large_segments[offered] = len(segments)
                 return []
-            preferred_first = chain.from_iterable(map(self._resources_of, groups))
-            segment = union(1 << node.index for node in islice(preferred_first, segment_size))
+            segment = self._first_nodes(groups, segment_size)
             segments.append(segment)
-            offered &= ~segment
+            left &= ~segment
             if self._resolved.request.spread_segments:
-                offered &= ~union(block for block in self._hierarchy.base_blocks if block & segment)
+                left &= ~union(block for block in self._hierarchy.base_blocks if block & segment)
         return segments
 
     # One segment.
@@ -208,17 +237,21 @@ class BlockSearch:
         for node in self._resources_of(nodes & self._unread):
             node_fit = NodeFit(self._resolved, node)
             if not node_fit.shortage:
-                self._capacities[node.index] = node_fit.capacity()
+                self._nodes_by_capacity[node_fit.capacity()] |= 1 << node.index
             elif self._on_full:
                 self._on_full(node)
         self._unread &= ~nodes
 
-        with_room = [index for index in set_bits(nodes) if index in self._capacities]
-        if attempt.even_shares:
-            with_room = [
-                index for index in with_room if self._holds_even_share(self._capacities[index], attempt.node_count)
-            ]
-        return union(1 << index for index in with_room)
+        with_room = 0
+        for capacity, alike in self._nodes_by_capacity.items():
+            if not attempt.even_shares or self._holds_even_share(capacity, attempt.node_count):
+                with_room |= alike
+        return nodes & with_room
+
+    def _first_nodes(self, groups: list[NodeBitmap], count: int) -> NodeBitmap:
+        """Group by group, and within each in order of preference."""
+        preferred_first = chain.from_iterable(map(self._resources_of, groups))
+        return union(1 << node.index for node in islice(preferred_first, count))
 
     def _holds_even_share(self, capacity: NodeCapacity, node_count: int) -> bool:
         return all(have * node_count >= need for have, need in zip(capacity, self._resolved.totals, strict=True))

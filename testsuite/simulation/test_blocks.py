@@ -77,6 +77,7 @@ def reason(rig, job):
         ("q0 q1", size(6) | {"segment_size": 3, "consolidate_segments": True}, "rrrsss"),
         ("", size(4) | {"segment_size": 2, "nodelist": ("p0", "p1")}, NOT_AVAILABLE),
         ("", size(15) | {"segment_size": 3}, NOT_AVAILABLE),
+        ("", {"min_nodes": 5, "max_nodes": 16, "segment_size": 5}, "ppppqrrrrs"),
     ],
 )
 def test_a_job_gets_the_fullest_blocks_that_its_size_allows(busy, request_, expected):

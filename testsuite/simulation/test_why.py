@@ -389,7 +389,7 @@ CASES = [
     ),
     (
         "Resources",
-        lambda rig: last(rig.reserve(nodes=("c",)), rig.job(reservation="r", ntasks=5)),
+        lambda rig: last(rig.reserve(nodes=("c",)), rig.job_before_change(lambda: None, reservation="r", ntasks=5)),
         "more than the reservation r has",
         "NumTasks=4",
     ),

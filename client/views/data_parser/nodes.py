@@ -69,12 +69,21 @@ _GROUP_RANGES = {
 _ENERGY = ("average_watts", "base_consumed_energy", "consumed_energy", "previous_consumed_energy", "last_collected")
 _UNUSED_NODE_KEYS: JsonObject = {
     **dict.fromkeys(("burstbuffer_network_address", "cluster_name", "gpu_spec", "mcs_label", "specialized_cpus"), ""),
-    **dict.fromkeys(("cpu_binding", "specialized_cores"), 0),
+    "specialized_cores": 0,
     "cert_flags": [],
     "energy": {**dict.fromkeys(_ENERGY, 0), "current_watts": optional_number(0)},
     "next_state_after_reboot": ["INVALID"],
     "owner": "",
     "tls_cert_last_renewal": optional_number(0),
+}
+# For each CpuBind: its number in a node, and its flag in a partition.
+_CPU_BIND_NUMBERS = {"": 0, "threads": 2, "cores": 4, "sockets": 8, "none": 32}
+_CPU_BIND_FLAGS = {
+    "": [],
+    "threads": ["CPU_BIND_TO_THREADS"],
+    "cores": ["CPU_BIND_TO_CORES"],
+    "sockets": ["CPU_BIND_TO_SOCKETS"],
+    "none": ["CPU_BIND_NONE"],
 }
 _PARTITION_FLAGS = {
     "DEFAULT": "default",
@@ -103,6 +112,7 @@ def _dump_node(view: NodeView) -> JsonObject:
         **{key: optional_number(NODE_FIELDS[name].get(view) or 0) for key, name in _NODE_TIMES.items()},
         "active_features": view.active_features,
         "alloc_idle_cpus": hardware.cpus - node.used_cpus,
+        "cpu_binding": _CPU_BIND_NUMBERS[node.conf.cpu_bind],
         "cpu_load": round(node.facts.load * 100),
         "enforces": node.facts.enforced or (),
         "features": hardware.features,
@@ -141,7 +151,7 @@ def _dump_partition(partition: PartitionConf, context: ViewContext) -> JsonObjec
         "accounts": {"allowed": ",".join(partition.allow_accounts), "deny": ",".join(partition.deny_accounts)},
         "alternate": partition.alternate,
         "cluster": "",  # only a federation names it
-        "cpus": {"task_binding": [], "total": totals.get("cpu", 0)},
+        "cpus": {"task_binding": _CPU_BIND_FLAGS[partition.cpu_bind], "total": totals.get("cpu", 0)},
         "defaults": {
             **_dump_memory(partition.default_mem_per_cpu, partition.default_mem_per_node),
             "job": shown.get("JobDefaults", ""),

@@ -36,6 +36,16 @@ def test_tasks_know_their_switches():
     assert sorted(seen.splitlines()) == ["top.s2.node2 switch.switch.node", "top.s2.node3 switch.switch.node"]
 
 
+def test_a_node_is_moved_to_a_new_switch():
+    output("scontrol update NodeName=switch{s1} Topology=default:top:s3")
+    assert output("srun -w node1 printenv SLURM_TOPOLOGY_ADDR") == "top.s3.node1\n"
+    assert output("scontrol show topology node=node1").splitlines() == [
+        "SwitchName=top Level=1 LinkSpeed=1 Nodes=node[1-3] Switches=s[1-3]",
+        "SwitchName=s3 Level=0 LinkSpeed=0 Nodes=node1",
+    ]
+    assert "- switch: s3\n      nodes: node1\n" in output("scontrol show topoconf")
+
+
 def test_a_job_stops_holding_out_when_it_is_told_to():
     job = atf.queue_job("-N3 --switches=1@60", "Resources")
     assert atf.get_job_parameter(job, "Switches") == "1@00:05:00"
@@ -59,7 +69,7 @@ def test_a_new_partition_shows_and_follows_its_keys():
     assert set(keys.split()) <= set(output("scontrol show partition busy").split())
     first, _ = atf.start_job("-p busy"), atf.start_job("-p busy")
     atf.queue_job("-p busy", "Resources")
-    assert output(f"squeue -h -j {first} -o %h") == "OK\n"
+    assert output(f"squeue -h -j {first} -o %h") == "YES\n"
     output("scontrol update PartitionName=busy AllocNodes=login[1-2]")
     assert output("sinfo -h -p busy -o '%h %B %S'") == "FORCE:2 1 login[1-2]\n"
     assert "AllocNodes" in atf.run_command_error("sbatch -p busy --wrap true")
