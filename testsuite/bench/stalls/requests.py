@@ -153,6 +153,7 @@ def _(cluster):
         reservations.UpdateReservation("none", changes),
         reservations.DeleteReservation("none"),
         calls.Reconfigure(),
+        calls.SetLogLevel("info"),
         calls.Shutdown(),
     ]
     for rpc in privileged:
