@@ -18,7 +18,7 @@ from batchyard.client.views.context import user_name
 from batchyard.client.views.field import Field, SortField, sort_rows
 from batchyard.client.views.fields.job import JOB_FIELDS, PER_TASK_FIELDS, STEP_FIELDS
 from batchyard.client.views.job_selection import JobSelection, JobWithSteps, parse_job_states, state_flag
-from batchyard.client.views.job_view import JobView, StepView, without_steps
+from batchyard.client.views.job_view import JobView, StepView, spell_out
 from batchyard.conf.location import short_hostname
 from batchyard.conf.values import hostlist
 from batchyard.conf.values.times import parse_seconds
@@ -285,7 +285,7 @@ def _with_plain_task_list(job: Job) -> Job:
     """--only-job-state lists an array's pending tasks with neither a step nor the throttle."""
     if not job.pending_tasks:
         return job
-    return replace(job, pending_tasks=without_steps(job.pending_tasks), spec=replace(job.spec, array_throttle=0))
+    return replace(job, pending_tasks=spell_out(job.pending_tasks), spec=replace(job.spec, array_throttle=0))
 
 
 def _fetch_expected_starts(context: CommandContext, jobs: list[Job]) -> None:

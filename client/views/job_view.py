@@ -28,10 +28,10 @@ from batchyard.sched.model.tres import TresCounts, placement_tres, requested_lic
 _AFTER_ALL_TASKS = 2**32  # sorts an array's pending record after the tasks that have started
 _DEFAULT_OUTPUT_FILES = (b"slurm-%j.out", b"slurm-%A_%a.out")
 # scontrol spells these reasons as the records do, and squeue with blanks.
-_REASONS_OF_SEVERAL_WORDS = ("job_requeued_in_held_state", PendingReason.HELD_AFTER_PROLOG_FAILURE)
+_REASONS_OF_SEVERAL_WORDS = (PendingReason.HELD_AFTER_REQUEUE, PendingReason.HELD_AFTER_PROLOG_FAILURE)
 
 
-def without_steps(tasks: ranges.Ranges, max_members: int | None = None) -> ranges.Ranges:
+def spell_out(tasks: ranges.Ranges, max_members: int | None = None) -> ranges.Ranges:
     """The same tasks, with each range that has a step replaced by its first `max_members` members."""
     spelt_out = []
     for first, last, step in tasks:
@@ -47,7 +47,7 @@ def _format_tasks(tasks: ranges.Ranges, max_length: int) -> str:
     first, last, step = tasks[0]
     if len(tasks) == 1 and step > 1 and last - first > 10 and ranges.count(tasks) > 5:
         return f"{first}-{last}:{step}"
-    text = ranges.format_ranges(without_steps(tasks, max_length or None))
+    text = ranges.format_ranges(spell_out(tasks, max_length or None))
     if max_length and len(text) >= max_length:
         return text[: max(max_length - 4, 0)] + "..."
     return text

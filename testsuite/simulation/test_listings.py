@@ -47,12 +47,12 @@ def test_a_job_that_no_node_can_hold_counts_several():
 
 def test_a_listing_has_backfills_expected_start():
     rig = Rig()
-    first, second, _passing = [
+    first, second, _too_long_to_pass = [
         rig.submit(JobSpec(request=ResourceRequest(exclude=("a", "b"), ntasks=tasks), time_limit=limit))
-        for tasks, limit in ((3, 600), (4, 600), (1, 60))
+        for tasks, limit in ((3, 600), (4, 600), (1, 6000))
     ]
     rig.wait(1)
-    (waiting,) = listed(rig, states=("PENDING",))
+    waiting, _ = listed(rig, states=("PENDING",))
     assert waiting.expected_start >= rig.cluster.jobs[first].time_limit_end
     assert waiting.expected_nodes == ("c",)
     assert rig.cluster.jobs[second].expected_start == 0
