@@ -138,8 +138,9 @@ def _build_job(arguments: SbatchArguments, context: SubmitContext, snapshots: Sn
 
     script = arguments.script
     job = build_batch_job([CommandLine(given, operands)], context, read_text=None if script is None else lambda: script)
-    if "test-only" in job.values:
-        raise Failure("--test-only cannot be used from Python")
+    for name in ("test-only", "uid", "gid"):  # the script may have these too
+        if name in job.values:
+            raise Failure(f"--{name} cannot be used from Python")
     if job.values.get("wait"):
         context.warn("--wait has no effect: use Cluster.wait")
     if script:

@@ -39,6 +39,8 @@ _REFUSED_OPTIONS = {
     "test-only": "ask `sbatch --test-only`",
     "parsable": "the ids stay the same",
     "clusters": "the job stays in its cluster",
+    "uid": "the job keeps its owner",
+    "gid": "the job keeps its owner",
     "usage": "ask for --help",
     "version": "ask `batchyard --version`",
 }
@@ -167,8 +169,9 @@ def _without_gpus(fields: RecordFields) -> RecordFields:
 
 
 def _changed_program(program: BatchProgram, changes: RerunOptions) -> BatchProgram:
-    if "propagate" in changes.fields:
-        program = replace(program, propagate=changes.fields["propagate"])
+    for name in ("propagate", "oom_kill_step"):
+        if name in changes.fields:
+            program = replace(program, **{name: changes.fields[name]})
     if "get-user-env" in changes.values:
         program = replace(program, login_environment=True)
     if program.export_rule:
