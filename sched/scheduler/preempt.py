@@ -161,7 +161,8 @@ def start_ready_nominees(cluster: ClusterState) -> bool:
         reservation = nominations.get(job_id)
         if not reservation:  # the start of another nominee has ended it
             continue
-        may_have_gained = reservation.nodes & cluster.node_table.freed or LICENSES in reservation.by_node
+        awaited = reservation.nodes | reservation.blocked
+        may_have_gained = awaited & cluster.node_table.freed or LICENSES in reservation.by_node
         if may_have_gained or job_id in cluster.preemption.unconfirmed:
             _review_nomination(cluster, cluster.jobs[job_id], reservation)
             has_progressed = job_id not in nominations
@@ -304,8 +305,8 @@ class PreemptionTracker(Subsystem):
         self._state.nominees.discard(job.id)
         self._state.unconfirmed.discard(job.id)
         if reservation := cluster.timeline.nominations.pop(job.id, None):
-            cluster.node_table.freed |= reservation.nodes
-            cluster.timeline.drop_reservations_behind(FIRST_IN_QUEUE, list(reservation.by_node), 0, inf)
+            cluster.node_table.freed |= reservation.nodes | reservation.blocked
+            cluster.timeline.drop_reservations_behind(FIRST_IN_QUEUE, reservation.names, 0, inf)
             if not job.active and (cluster.limits.active or job.spec.array_throttle):  # it has counted as running
                 cluster.queue.unblock()
 

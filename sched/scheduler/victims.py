@@ -152,16 +152,29 @@ class VictimSearch:
         lowest_first = sorted(self._priority_by_preemption_class, key=self._priority_by_preemption_class.__getitem__)
         job_ids = (job_id for name in lowest_first for job_id in cluster.preemption.running.get(name, ()))
         unseen = self._nodes
-        for nodes in chain([self._sched_class.required], (cluster.allocations[job_id].nodes for job_id in job_ids)):
+        for nodes in chain([self._sched_class.required], map(self._nodes_denied_by, job_ids)):
             if not unseen:
                 return
             if not nodes & unseen:
                 continue
             for node in cluster.node_table.in_order(nodes & unseen):
-                candidates = self._candidates_among(node.resources.holders)
+                candidates = self._candidates_among(self._jobs_denying(node))
                 if candidates and self._window_without(candidates).node_fit(node):
                     yield _PreemptableNode(node, candidates)
             unseen &= ~nodes
+
+    def _nodes_denied_by(self, job_id: int) -> NodeBitmap:
+        """Where a running job may be in the way: on its own nodes, and under --exclusive=topo on their neighbours."""
+        cluster = self._cluster
+        nodes = cluster.node_table.blocked_by_job.get(job_id) or cluster.allocations[job_id].nodes
+        return self._sched_class.topology.with_leaves_of(nodes) if self._sched_class.exclusive_topo else nodes
+
+    def _jobs_denying(self, node: Node) -> list[int]:
+        """The converse of `_nodes_denied_by`."""
+        node_table = self._cluster.node_table
+        nodes = self._sched_class.topology.with_leaves_of(node.bit) if self._sched_class.exclusive_topo else node.bit
+        holders = [job_id for each in node_table.nodes_of(nodes) for job_id in each.resources.holders]
+        return holders + [job_id for job_id, blocked in node_table.blocked_by_job.items() if blocked & nodes]
 
     def _cheapest_on_one_node(self, compared: list[_PreemptableNode], license_holders: Victims) -> Victims | None:
         best: Victims | None = None
@@ -202,6 +215,8 @@ class VictimSearch:
         if not selection:
             return None
         nodes = cluster.node_table.bitmap_of(allocation.node for allocation in selection.placement)
+        if sched_class.exclusive_topo or not cluster.node_table.blocked_by_job.keys().isdisjoint(victims):
+            return self._spare_victims(victims, nodes)  # a victim may be in the way from a node that the job leaves
         needs_every_node = len(selection.placement) == sched_class.resolved.min_nodes
         # If every node takes the same fixed part of the job, the job fits as long as each node has room for that part.
         each_node_decides = (

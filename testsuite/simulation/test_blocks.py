@@ -15,7 +15,7 @@ from simulation.test_partitions import size, submit
 from batchyard.conf.records import Hardware, NodeConf, PartitionConf, TopologyConf, TopologyUnit
 from batchyard.sched.lifecycle.node_transitions import node_state
 from batchyard.sched.model import calls
-from batchyard.sched.model.job import JobState
+from batchyard.sched.model.job import JobSpec, JobState
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.step import StepSpec
 from batchyard.sched.scheduler.queued_reasons import with_reasons
@@ -183,3 +183,33 @@ def test_ranks_and_steps_follow_the_blocks_and_not_the_names():
     assert [nodes_by_rank(3), nodes_by_rank(3)] == ["p0 p1 q2", "p2 p3 q0"]
     address = rig.cluster.node_table.default_topology.addresses(["q0"])["q0"]
     assert list(address.variables("q0").values()) == ["p.q0", "block.node"]
+
+
+@pytest.mark.parametrize(
+    ("victim", "preemptor"),
+    [
+        ({"nodelist": ("p0",), "exclusive": "TOPO"}, {"nodelist": ("p1", "p2")}),
+        ({"nodelist": ("p0",)}, {"nodelist": ("p1", "p2"), "exclusive": "TOPO"}),
+        ({"nodelist": ("p0",), "ntasks": 2}, size(4) | {"exclude": ("block{r}", "block{s}", "q3")}),
+    ],
+)
+def test_preemption_frees_a_block_and_spares_the_jobs_in_others(victim, preemptor):
+    rig = cluster()
+    low = PartitionConf("low", rig.config.partitions[0].nodes, priority_tier=0, preempt_mode=("cancel",))
+    conf_settings = replace(rig.config.settings, preempt_type="partition_prio", preempt_mode=("cancel",))
+    rig.config = replace(rig.config, settings=conf_settings, partitions=(*rig.config.partitions, low))
+    rig.reconfigure()
+    bystander = submit(rig, "low", nodelist=("q0",), ntasks=2)
+    in_the_way = submit(rig, "low", **victim)
+    job = submit(rig, **preemptor)
+    rig.finish(in_the_way.id)
+    assert (job.state, in_the_way.state, bystander.state) == (JobState.RUNNING, JobState.PREEMPTED, JobState.RUNNING)
+
+
+def test_each_component_of_a_heterogeneous_job_keeps_the_rule():
+    rig = cluster()
+    first = JobSpec(request=ResourceRequest(exclusive="TOPO"))
+    second = JobSpec(request=ResourceRequest(**size(3)))
+    (answer,) = rig.call(calls.SubmitJob(rig.token(), first, (second,)))
+    components = rig.cluster.components_of(rig.cluster.jobs[answer.job])
+    assert sorted(map(blocks_of, components), key=len) in (["p", "qqq"], ["q", "ppp"])
