@@ -11,13 +11,17 @@ import pwd
 from collections.abc import Iterator
 
 from batchyard.client.errors import Failure
+from batchyard.conf.location import named_conf
 
 
 @contextlib.contextmanager
 def acting_as(user: pwd.struct_passwd | None, group: grp.struct_group | None) -> Iterator[None]:
     """Only the effective ids change, and they change back, because a fork server's child runs further commands."""
+    option = "--uid" if user else "--gid"
     if os.geteuid() != 0:
-        raise Failure(f"--{'uid' if user else 'gid'} only permitted by root user")
+        raise Failure(f"{option} only permitted by root user")
+    if named_conf() is None:  # the submission could start root's personal cluster with the other identity
+        raise Failure(f"{option} needs a shared cluster, and this host has only a personal one")
     own_gid = os.getegid()
     own_groups = os.getgroups()
     default_gid = user.pw_gid if user else own_gid
