@@ -119,10 +119,12 @@ def main(argv: list[str], console: Console) -> int:
         console.info(_describe_action(values, ref), 1)
     for ref, refusal in _kill(context, targets).failures:
         is_gone = refusal.message in _JOB_IS_GONE
-        is_harmless = is_gone and _may_be_gone(values, ref, is_filtered=bool(filters))
-        if not is_harmless:
+        if is_gone and _may_be_gone(values, ref, is_filtered=bool(filters)):
+            is_reported = console.verbosity > 0
+        else:
+            is_reported = not (is_gone and values.get("quiet"))
             status = 1
-        if console.verbosity > 0 or not is_gone or (console.verbosity == 0 and not is_harmless):
+        if is_reported:
             _report_refusal(ref, refusal, console)
     return status
 

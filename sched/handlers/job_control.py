@@ -43,7 +43,7 @@ from batchyard.sched.model.replies import (
     Refused,
     UserMessage,
 )
-from batchyard.sched.model.step import BATCH_STEP, Step, StepPhase
+from batchyard.sched.model.step import BATCH_STEP, INTERACTIVE_STEP, Step, StepPhase
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work, batches
 
@@ -115,6 +115,9 @@ def _cancels(job: Job, rpc: KillJobs) -> bool:
 
 
 def _signal_job(cluster: ClusterState, job: Job, number: int, scope: SignalScope) -> None:
+    has_shell = job.spec.kind is JobKind.BATCH or INTERACTIVE_STEP in cluster.allocations[job.id].steps
+    if scope is SignalScope.BATCH and not has_shell:
+        raise Refused("Job script not specified", f"job {job.id} has no batch shell to signal")
     if number in _ENDING_SIGNALS:
         _bar_retry(cluster, job)
     step_transitions.signal_job(cluster, job, number, scope)

@@ -6,6 +6,7 @@ node count or node list shrinks a running job.
 
 from msgspec.structs import replace
 
+from batchyard.conf.records import Gres
 from batchyard.conf.values import hostlist
 from batchyard.sched.handlers.job_control import lift_hold
 from batchyard.sched.handlers.targets import JobVisitor, find_running_steps
@@ -15,6 +16,7 @@ from batchyard.sched.model.events import RpcReceived, SaveStep
 from batchyard.sched.model.job import ADMIN_HOLD, USER_HOLD, Identity, Job, JobKind, JobPhase, JobRef, JobSpec, JobState
 from batchyard.sched.model.replies import (
     ACCESS_DENIED,
+    BAD_LICENSE,
     BAD_NODE,
     DISABLED,
     JOB_FINISHED,
@@ -25,7 +27,7 @@ from batchyard.sched.model.replies import (
 )
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.spec_fields import REQUEST_FIELDS, spec_field, with_spec_fields
-from batchyard.sched.policy import admission, het_jobs
+from batchyard.sched.policy import admission, het_jobs, licenses
 from batchyard.sched.policy.partitions import BAD_TIME_LIMIT
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.slicing import Work
@@ -61,12 +63,15 @@ _UPDATABLE_WHILE_RUNNING = _UPDATABLE_AFTER_END | {
     "site_factor",
     "priority",
     "array_throttle",
+    "licenses",
+    "any_license",
     # These matter only if the job is requeued.
     "deadline",
     "time_min",
     "switches",
     "switch_wait",
 }
+_LICENSE_FIELDS = frozenset({"licenses", "any_license"})
 _SIZE_FIELDS = frozenset({"min_nodes", "max_nodes", "node_counts", "nodelist"})
 
 
@@ -110,6 +115,7 @@ def _update_job(cluster: ClusterState, job: Job, rpc: UpdateJobs, fields: set[st
             removed_nodes = _nodes_to_remove(cluster, job, rpc.spec.request, fields)
         fields = {name for name in fields - _SIZE_FIELDS if not _is_unchanged(job, rpc.spec, name)}
     spec = _checked_spec(cluster, job, rpc, fields, caller)
+    new_licenses = _new_licenses(cluster, job, spec, caller) if job.active and fields & _LICENSE_FIELDS else None
 
     dependencies.before_job_update(cluster, job)
     cluster.unindex_name(job)
@@ -131,6 +137,8 @@ def _update_job(cluster: ClusterState, job: Job, rpc: UpdateJobs, fields: set[st
         job.time_limit = spec.time_limit or None
         job.warnings_sent = ()
         step_transitions.send_desired_states(cluster, job)
+    if new_licenses is not None and new_licenses != job.licenses:
+        resize.replace_licenses(cluster, job, new_licenses)
     if removed_nodes:
         resize.remove_nodes(cluster, job, removed_nodes, step_cause=None)
     cluster.job_changed(job, f"updated: {', '.join(sorted(fields))}" if fields else "")
@@ -141,6 +149,21 @@ def _is_unchanged(job: Job, new: JobSpec, name: str) -> bool:
     if name == "partitions":
         return new.partitions == (job.partition,)
     return name not in _UPDATABLE_WHILE_RUNNING and spec_field(new, name) == spec_field(job.spec, name)
+
+
+def _new_licenses(cluster: ClusterState, job: Job, spec: JobSpec, caller: Identity) -> tuple[Gres, ...]:
+    """What a running job would hold with this spec. It may keep its own licenses, and add those that are free."""
+    if spec.request == job.spec.request:
+        return job.licenses
+    cluster.auth.require_operator(caller)
+    if reason := licenses.reject_reason(cluster, spec.request):
+        raise Refused(BAD_LICENSE, reason)
+    pool = cluster.licenses
+    held_by_others = [held for job_id, held in pool.holders.items() if job_id != job.id]
+    selected = licenses.select_licenses(spec.request, pool.total.without(held_by_others).counters)
+    if selected is None:
+        raise Refused(BAD_LICENSE, "other jobs are using those licences")
+    return selected
 
 
 def _nodes_to_remove(cluster: ClusterState, job: Job, request: ResourceRequest, fields: set[str]) -> set[str]:

@@ -7,7 +7,8 @@ then goes the way of a completing job's nodes, while the job runs on:
 2. The epilog runs on it.
 3. It is released.
 
-`remove_nodes` changes the record, and `advance_leaving_nodes` does the rest from the record alone.
+`remove_nodes` changes the record, and `advance_leaving_nodes` does the rest from the record alone. An operator
+can also change a running job's licenses, which takes effect at once.
 
 Invariants:
 - No node is both in `Job.placement` and in `Job.leaving_nodes`, and the job holds those of both.
@@ -18,6 +19,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from batchyard.conf.records import Gres
 from batchyard.conf.values import hostlist
 from batchyard.sched.lifecycle import job_transitions, step_transitions
 from batchyard.sched.model.events import NodeChanged, SendToNode
@@ -25,6 +27,7 @@ from batchyard.sched.model.job import Job, JobState, LeavingNode, Resize
 from batchyard.sched.model.step import EPILOG_STEP, EXTERN_STEP, HOOKS, Step
 from batchyard.sched.policy.tres import allocated_tres
 from batchyard.sched.state.cluster import ClusterState
+from batchyard.sched.state.timeline import LICENSES
 
 
 def remove_nodes(
@@ -38,9 +41,7 @@ def remove_nodes(
     job.placement = tuple(allocated for allocated in job.placement if allocated.node not in names)
     job.resizes += (Resize(cluster.now, removed, job.billing),)
     job.leaving_nodes += tuple(map(LeavingNode, removed))
-    if job.billing is not None:
-        partition = cluster.node_table.partitions.get(job.partition)
-        job.billing = allocated_tres(cluster, partition, job.placement, job.licenses)["billing"]
+    _count_afresh(cluster, job)
 
     allocation = cluster.allocations[job.id]
     allocation.node_resources = []  # the next step fills it in again
@@ -48,9 +49,31 @@ def remove_nodes(
     if step_cause:
         needing_them = [step for step in _steps_on(cluster, job, names) if not _survives_loss_of_nodes(step)]
         step_transitions.stop_all(cluster, job, needing_them, step_cause)
+    cluster.job_changed(job, f"shrunk to {hostlist.compress(job.nodes)}")
+
+
+def replace_licenses(cluster: ClusterState, job: Job, licenses: tuple[Gres, ...]) -> None:
+    """Have an active job hold these licenses in place of its own. They must be free."""
+    job.licenses = licenses
+    _count_afresh(cluster, job)
+    cluster.job_changed(job)
+    cluster.queue.unblock([LICENSES])
+    _plan_afresh(cluster)
+
+
+def _count_afresh(cluster: ClusterState, job: Job) -> None:
+    """From now on, limits and fair share go by what the job has now."""
+    if job.billing is not None:
+        partition = cluster.node_table.partitions.get(job.partition)
+        job.billing = allocated_tres(cluster, partition, job.placement, job.licenses)["billing"]
     for subsystem in cluster.subsystems:
         subsystem.on_job_resized(job)
-    cluster.job_changed(job, f"shrunk to {hostlist.compress(job.nodes)}")
+
+
+def _plan_afresh(cluster: ClusterState) -> None:
+    """The backfill reservations were made as if the job kept what it had until its end."""
+    cluster.timeline.drop_all_reservations()
+    cluster.timeline.backfill.pass_due = True
 
 
 def advance_leaving_nodes(cluster: ClusterState, job: Job) -> None:
@@ -115,8 +138,7 @@ def _release_finished(cluster: ClusterState, job: Job) -> None:
     job.leaving_nodes = tuple(staying)
     cluster.mark_dirty(job)
     job_transitions.allocate_nodes(cluster, job)
-    cluster.timeline.drop_all_reservations()  # they were made as if the nodes were held until the job's end
-    cluster.timeline.backfill.pass_due = True
+    _plan_afresh(cluster)
 
 
 def _release(cluster: ClusterState, job: Job, name: str) -> None:

@@ -33,7 +33,7 @@ class Subsystem:
         """A job is new or has changed. This is called several times for each job, so it must be cheap."""
 
     def on_job_resized(self, job: Job) -> None:
-        """Nodes have left the placement of an active job. `on_job_changed` follows."""
+        """An active job has lost nodes, or has other licenses. `on_job_changed` follows."""
 
     def on_array_split(self, meta: Job, job: Job) -> None:
         """Pending tasks have left the `meta` record of an array for `job`. The two are the same for its last task."""

@@ -10,7 +10,8 @@ import pytest
 import atf
 
 _CLONE_NEWNET = 0x40000000
-_CLUSTER_OPTIONS = "--nodes 2 --cpus 8 --gpus 4 --conf KillWait=3"  # submitit and Lightning outlast SIGTERM
+# submitit and Lightning outlast SIGTERM, and then requeue their jobs.
+_CLUSTER_OPTIONS = "--nodes 2 --cpus 8 --gpus 4 --conf KillWait=3 --conf SchedulerParameters=requeue_delay=0"
 
 
 def pytest_addoption(parser):

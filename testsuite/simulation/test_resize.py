@@ -2,11 +2,13 @@
 
 import pytest
 from simulation.accounting_rig import ANN, BOB, AccountingRig
+from simulation.rig import ROOT
 
+from batchyard.conf.records import Gres
 from batchyard.sched.model import calls, events
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState
 from batchyard.sched.model.node_commands import SetStepState
-from batchyard.sched.model.replies import BAD_NODE, NOT_SUPPORTED
+from batchyard.sched.model.replies import ACCESS_DENIED, BAD_LICENSE, BAD_NODE, NOT_SUPPORTED
 from batchyard.sched.model.resize import is_earlier_size, records_by_size
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.sluid import original_sluid, parse_sluid, sluid
@@ -100,6 +102,22 @@ def test_limits_and_usage_follow_the_new_size():
     rig.restart()
     assert rig.shares()["ann"].usage == pytest.approx(20 * 100 + 8 * 100)
     assert rig.job(time_limit=60, ntasks=12).active
+
+
+def test_an_operator_can_change_a_running_job_s_licenses():
+    def ask_for(count, caller):
+        request = ResourceRequest(licenses=(Gres("cad", "", count),))
+        rpc = calls.UpdateJobs((JobRef(job.id),), ("licenses",), JobSpec(request=request))
+        return [refusal.message for _, refusal in rig.call(rpc, caller)[0].failures]
+
+    rig = ResizeRig()
+    job, waiting = (rig.job(licenses=(Gres("cad", "", 2),)) for _ in range(2))
+    assert ask_for(1, ANN) == [ACCESS_DENIED]
+    assert not waiting.active
+    assert ask_for(1, ROOT) == []
+    rig.wait(1)
+    assert waiting.active
+    assert ask_for(2, ROOT) == [BAD_LICENSE]
 
 
 def test_each_size_has_a_record_and_a_sluid_of_its_own():

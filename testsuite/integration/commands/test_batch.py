@@ -17,6 +17,7 @@ from batchyard.sched.model.replies import JobErrors
 
 @pytest.fixture(scope="module", autouse=True)
 def setup():
+    atf.require_config_parameter("SchedulerParameters", "requeue_delay=0")
     atf.require_config_parameter("KillWait", 1)
     atf.require_nodes(2, [("CPUs", 4)])
     atf.require_slurm_running()

@@ -32,6 +32,7 @@ UNTIL_TOLD = "until [ -e go ]; do sleep 0.02; done"
 
 @pytest.fixture(scope="module", autouse=True)
 def setup():
+    atf.require_config_parameter("SchedulerParameters", "requeue_delay=0")
     atf.require_config_parameter("GresTypes", "gpu")
     atf.require_nodes(2, [("CPUs", 4), ("Gres", "gpu:2")])
     atf.require_slurm_running()

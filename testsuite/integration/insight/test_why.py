@@ -12,6 +12,7 @@ import atf
 
 @pytest.fixture(scope="module", autouse=True)
 def setup():
+    atf.require_config_parameter("SchedulerParameters", "requeue_delay=0")
     atf.require_config_parameter("GresTypes", "gpu")
     atf.require_nodes(1, [("CPUs", 4), ("Gres", "gpu:4")])
     atf.require_slurm_running()
