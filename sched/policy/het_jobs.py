@@ -94,17 +94,23 @@ class OnNodes(Protocol):
 Placed = TypeVar("Placed", bound=OnNodes)
 
 
-def place_together(count: int, place: Callable[[int, NodeBitmap, list[Placed]], Placed | None]) -> list[Placed] | None:
+def place_together(
+    choices: list[list[SchedClass]], place: Callable[[int, NodeBitmap, list[Placed]], Placed | None]
+) -> list[Placed] | None:
     """Place all the components, and return them by offset; or None.
 
-    `place` gets a component's offset, the nodes that it may use, and the components that were placed before it.
+    `choices` has the classes of each. `place` gets a component's offset, the nodes that it may use, and the components
+    that were placed before it.
     """
+    count = len(choices)
+    required = [union(sched_class.required for sched_class in classes) for classes in choices]
+    required_by_any = union(required)
     order = list(range(count))
     for _ in range(_MAX_ORDERS):
         placed: dict[int, Placed] = {}
         for het_offset in order:
             earlier = list(placed.values())
-            taken = union(each.nodes for each in earlier)
+            taken = union(each.nodes for each in earlier) | (required_by_any & ~required[het_offset])
             result = place(het_offset, ~taken, earlier)
             if not result and taken:
                 result = place(het_offset, ALL_BITS, earlier)
@@ -133,7 +139,7 @@ def fit_together_when_idle(cluster: ClusterState, choices: list[list[SchedClass]
                 return placed
         return None
 
-    return place_together(len(choices), place) is not None
+    return place_together(choices, place) is not None
 
 
 def _place_on_idle_nodes(

@@ -53,6 +53,7 @@ class HetJob:
         self.components = components
         self.ids = [component.job.id for component in components]
         self._cluster = cluster
+        self._sched_classes = [[entry.job_class.sched_class for entry in each.entries] for each in components]
 
     @classmethod
     def from_queue(cls, cluster: ClusterState, job: Job) -> Self | None:
@@ -113,7 +114,7 @@ class HetJob:
                     return PlacedComponent(entry, selection, reservation)
             return None
 
-        return het_jobs.place_together(len(self.components), place)
+        return het_jobs.place_together(self._sched_classes, place)
 
     # Blocking.
 
@@ -124,10 +125,9 @@ class HetJob:
             if all(blocks):
                 return blocks[0]
         node_table = self._cluster.node_table
-        choices = [[entry.job_class.sched_class for entry in component.entries] for component in self.components]
-        if het_jobs.fit_together_when_idle(self._cluster, choices, node_table.usable):
+        if het_jobs.fit_together_when_idle(self._cluster, self._sched_classes, node_table.usable):
             return None
-        if not het_jobs.fit_together_when_idle(self._cluster, choices, ALL_BITS):  # as after an update
+        if not het_jobs.fit_together_when_idle(self._cluster, self._sched_classes, ALL_BITS):  # as after an update
             return Blocked(PendingReason.BAD_CONSTRAINTS, NODES_CHANGED)
         launchable = union(entry.job_class.sched_class.nodes for entry in self.entries) & node_table.launchable
         return Blocked(PendingReason.WAITING_FOR_NODES if launchable else PendingReason.NODES_DOWN, NODES_CHANGED)

@@ -55,6 +55,7 @@ def test_components_take_nodes_of_their_own_and_share_only_where_they_must():
     rig = HetRig()
     assert sorted(job.nodes[0] for job in rig.components(rig.het_job({}, {}, {}))) == NODES
     assert [job.nodes for job in rig.components(rig.het_job(on("c"), on("c")))] == [["c"], ["c"]]
+    assert all(rig.components(rig.het_job({}, on(node)))[0].nodes != [node] for node in NODES)
 
 
 def test_an_earlier_component_leaves_a_later_one_what_only_that_can_use():
