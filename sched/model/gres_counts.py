@@ -133,7 +133,8 @@ def _check_tasks_fill_gpus(request: ResourceRequest) -> None:
 
 def check_task_count(request: ResourceRequest) -> None:
     """The job must have the tasks that its nodes and GPUs call for. Slurm says that such nodes are not available."""
-    if 0 < request.ntasks < request.ntasks_per_node and request.min_nodes <= 1:
+    shares_gpu_node = gpu_count(request.gres) and request.min_nodes <= 1 and request.exclusive != "NODE"
+    if shares_gpu_node and 0 < request.ntasks < request.ntasks_per_node:
         raise InvalidRequest(f"--ntasks={request.ntasks} is less than --ntasks-per-node={request.ntasks_per_node}")
     resolved = ResolvedRequest(request, AllocationRules())
     for gres in resolved.gres:

@@ -257,7 +257,8 @@ class ResolvedRequest:
         request = self.request
         if self.rules.for_step or request.overcommit or self.tasks_by_node:
             return request.min_cpus
-        tasks = self.tasks_per_node or (0 if self.tasks else request.ntasks_per_socket)
+        without_task_count = self.tasks_per_node or request.ntasks_per_socket
+        tasks = min(self.tasks_per_node, self.tasks) if self.tasks else without_task_count
         return max(request.min_cpus, tasks * (request.cpus_per_task or 1))
 
 

@@ -101,7 +101,7 @@ class TwoNodes(Rig):
         ("-N1 -c2 --gpus-per-task=1", "without either --gpus or -n"),
         ("-N1-2 --ntasks-per-node=2 --gpus-per-task=1", "without either --gpus or -n"),
         ("-n3 --ntasks-per-node=2 --gpus-per-task=1", "calls for --ntasks=4 and not 3"),
-        ("-n1 --ntasks-per-node=2", "less than --ntasks-per-node"),
+        ("-n1 --ntasks-per-node=2 --gpus=1", "less than --ntasks-per-node"),
         ("-n3 --ntasks-per-gpu=2", "multiple of --ntasks-per-gpu"),
         ("-n4 --gpus=2 --ntasks-per-gpu=1", "more than --gpus=2"),
         ("-N1 -n4 --gres=gpu:2 --ntasks-per-gpu=1", "Requested node configuration is not available"),
@@ -127,6 +127,7 @@ def test_a_job_whose_options_contradict_each_other_is_refused(options, cause):
         ("-n3 --gres=gpu:2 --cpus-per-gpu=1", Counts([2, 1], [2, 2], [2, 2])),
         ("-N1 --sockets-per-node=2 --cores-per-socket=2", Counts([4], [4], [0])),
         ("-N1 -n2 --ntasks-per-node=1 --gpus=2 --cpus-per-gpu=1", Counts([2], [2], [2])),
+        ("-n1 --ntasks-per-node=2 --gpus=1 --exclusive", Counts([1], [8], [4])),
         ("--ntasks-per-socket=2", Counts([1], [2], [0])),
         ("-c8 --sockets-per-node=1 --gpus-per-socket=1", Counts([1], [8], [2])),
     ],
@@ -176,6 +177,10 @@ def test_a_step_that_contradicts_its_job_is_refused(job, step, cause):
 
 def test_unlike_in_slurm_ntasks_per_node_is_count_enough_for_gpus_per_task():
     assert counts(TwoNodes().sbatch("--ntasks-per-node=2 --gpus-per-task=1").placement) == Counts([2], [2], [2])
+
+
+def test_unlike_in_slurm_a_job_without_gpus_may_have_fewer_tasks_than_ntasks_per_node():
+    assert counts(TwoNodes().sbatch("-n1 --ntasks-per-node=4").placement) == Counts([1], [1], [0])
 
 
 def test_unlike_slurm_a_job_gets_neither_fewer_gpus_nor_more_cpus_than_it_asks_for():
