@@ -1,11 +1,15 @@
 """Shrinking a running job."""
 
+from random import Random
+
 import pytest
+from sampling import sample_size
 from simulation.accounting_rig import ANN, BOB, AccountingRig
-from simulation.rig import ROOT
+from simulation.rig import NODES, ROOT
 
 from batchyard.conf.records import Gres
 from batchyard.sched.model import calls, events
+from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState
 from batchyard.sched.model.node_commands import SetStepState
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_LICENSE, BAD_NODE, NOT_SUPPORTED
@@ -136,3 +140,44 @@ def test_each_size_has_a_record_and_a_sluid_of_its_own():
     ]
     assert [parse_sluid(sluid(each)) for each in records] == [JobRef(job.id, run=0, resizes=n) for n in range(3)]
     assert {original_sluid(each) for each in records} == {sluid(records[0])}
+
+
+@pytest.mark.parametrize("seed", range(sample_size(3)))
+def test_shrinking_amid_other_events_leaks_no_node(seed):
+    """The rig checks the core's invariants after each event."""
+    random = Random(seed)
+    rig = ResizeRig(hooks=bool(seed % 3))
+
+    def some_job():
+        return random.choice(list(rig.cluster.jobs.values()))
+
+    def shrink():
+        job = some_job()
+        rig.shrink(job, nodelist=tuple(name for name in job.nodes if name == job.nodes[0] or random.random() < 0.5))
+
+    def start_step():
+        spec = StepSpec(overlap=random.random() < 0.5, no_kill=random.random() < 0.5)
+        rig.call(calls.CreateStep(rig.token(), some_job().id, spec), ANN)
+
+    def end_step():
+        if others := [each for each in rig.running if each[1].step != BATCH_STEP]:
+            rig.end(*random.choice(others))
+
+    def change_node():
+        rig.call(calls.UpdateNodes((random.choice(NODES),), random.choice(("DOWN", "RESUME", "RESUME")), "test"))
+
+    def control():
+        action = random.choice((JobAction.SUSPEND, JobAction.RESUME, JobAction.RESUME, JobAction.REQUEUE))
+        rig.call(calls.ControlJobs((JobRef(some_job().id),), action))
+
+    for _ in range(3):
+        rig.job(min_nodes=3, max_nodes=3, no_kill=random.random() < 0.5, requeue=True, time_limit=600)
+    actions = (shrink, shrink, start_step, start_step, *[end_step] * 5, change_node, control, rig.restart)
+    for _ in range(40):
+        random.choice(actions)()
+        rig.wait(1)
+
+    rig.call(calls.KillJobs(tuple(map(JobRef, rig.cluster.jobs))))
+    for job_id in list(rig.cluster.jobs):
+        rig.finish(job_id)
+    assert not any(node.job_uids for node in rig.cluster.node_table.by_index)
