@@ -4,11 +4,13 @@ Such a run is stored as one record, whose `resizes` say what was taken from it a
 record for each size that it had, so that the resources of each, times its elapsed time, add up to what the run used.
 """
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from batchyard.conf.values import hostlist
 from batchyard.sched.model.job import SUCCESS, Job, JobState
-from batchyard.sched.model.resources import Placement
+from batchyard.sched.model.resources import NodeAllocation, Placement
 
 
 def records_by_size(job: Job) -> list[Job]:
@@ -20,6 +22,16 @@ def records_by_size(job: Job) -> list[Job]:
 def is_earlier_size(record: Job) -> bool:
     """Whether one of `records_by_size` was ended by a resize. Its state is shown as RESIZING."""
     return record.state is JobState.RUNNING and bool(record.end_time)
+
+
+def mean_held(job: Job, now: float, amount: Callable[[NodeAllocation], float]) -> float:
+    """How much of a resource the run has held on average. `amount` says how much one node's allocation has."""
+    elapsed = job.elapsed(now)
+    mean = sum(map(amount, job.placement))
+    for resize in job.resizes if elapsed else ():
+        part_of_run = min(1, (resize.time - job.start_time) / elapsed)
+        mean += part_of_run * sum(map(amount, resize.removed))
+    return mean
 
 
 def placement_before(job: Job, resize_index: int) -> Placement:

@@ -13,7 +13,7 @@ from batchyard.sched.model.calls import JobAction
 from batchyard.sched.model.job import Exit, JobRef, JobSpec, JobState
 from batchyard.sched.model.node_commands import SetStepState
 from batchyard.sched.model.replies import ACCESS_DENIED, BAD_LICENSE, BAD_NODE, NOT_SUPPORTED
-from batchyard.sched.model.resize import is_earlier_size, records_by_size
+from batchyard.sched.model.resize import is_earlier_size, mean_held, records_by_size
 from batchyard.sched.model.resources import ResourceRequest
 from batchyard.sched.model.sluid import original_sluid, parse_sluid, sluid
 from batchyard.sched.model.step import BATCH_STEP, EPILOG_STEP, PROLOG_STEP, StepKey, StepSpec
@@ -138,6 +138,7 @@ def test_each_size_has_a_record_and_a_sluid_of_its_own():
         ("ac", 10, True),
         ("a", 5, False),
     ]
+    assert mean_held(job, rig.now, lambda allocated: allocated.cpu_count) * 25 == pytest.approx(200 + 120 + 40)
     assert [parse_sluid(sluid(each)) for each in records] == [JobRef(job.id, run=0, resizes=n) for n in range(3)]
     assert {original_sluid(each) for each in records} == {sluid(records[0])}
 
