@@ -5,6 +5,8 @@ command_line  Hides the secrets on a command's line from `ps`.
 entry         Finds a command by the program's name, and turns its failures into lines and an exit status.
 common/       What several commands use.
 sbatch, salloc, srun/                  Submit and run jobs.
+submission, defined_options            What those three share, and their list of options under --verbose.
+other_user                             sbatch --uid and --gid.
 sbcast, broadcast                      Copy files to a job's nodes.
 squeue, sinfo, sacct, sstat, sdiag     Show jobs, nodes, history and statistics.
 seff                                   Compares what a job used with what it asked for.

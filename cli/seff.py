@@ -89,7 +89,7 @@ def _cpu_lines(use: ResourceUse) -> Iterator[str]:
         yield f"Nodes: {nodes}"
         yield f"Cores per node: {use.cpus // nodes}"
     used = use.cpu_seconds or 0
-    held = use.cpus * use.elapsed
+    held = use.mean_cpus * use.elapsed
     yield f"CPU Utilized: {format_duration(used)}"
     yield f"CPU Efficiency: {_percent(used, held)} of {format_duration(held)} core-walltime"
     yield f"Job Wall-clock time: {format_duration(use.elapsed)}"

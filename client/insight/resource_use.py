@@ -17,6 +17,7 @@ from batchyard.conf.values.sizes import format_memory
 from batchyard.sched.model.calls import StatSteps
 from batchyard.sched.model.job import Job
 from batchyard.sched.model.replies import AnyAnswer, JobsReply
+from batchyard.sched.model.resize import mean_held
 from batchyard.sched.model.resolved_request import minimum_resources
 from batchyard.sched.model.resources import GresAllocation
 from batchyard.sched.model.step import Step
@@ -43,6 +44,7 @@ class ResourceUse(NamedTuple):
     job: Job
     elapsed: float
     cpus: int
+    mean_cpus: float  # which is more than `cpus` if the job has shrunk
     cpu_seconds: float | None  # None if it was not measured
     memory_held: int  # on one node; 0 if the job asked for none, and the cluster allocates none
     memory_peak: float  # on one node
@@ -76,12 +78,13 @@ def measure(run: JobWithSteps, now: float) -> ResourceUse:
         job=job,
         elapsed=job.elapsed(now),
         cpus=sum(allocation.cpu_count for allocation in job.placement),
+        mean_cpus=mean_held(job, now, lambda allocation: allocation.cpu_count),
         cpu_seconds=_seconds(steps, "cpu"),
         memory_held=max(held, default=0),
         memory_peak=_peak_on_a_node(steps) / MIB,
         total_memory_held=sum(held),
         total_memory_peak=peak_of_overlapping(peaks) / MIB,
-        gpu_count=sum(gres.gpus for allocation in job.placement for gres in allocation.gres),
+        gpu_count=mean_held(job, now, lambda allocation: sum(gres.gpus for gres in allocation.gres)),
         gpu_seconds=_seconds(steps, "gputime"),
         gpus=tuple(_measure_gpus(run)),
     )

@@ -8,6 +8,7 @@ What acts on the verdicts is in lifecycle/ and above, and what they are based on
     partitions           who may use a partition, and its limits
     partition_defaults   what a partition adds to a request, for the queries to show
     associations         a job's association, QOS and WCKey
+    time_options         --begin, --deadline, --time-min and --acctg-freq against each other
     licenses             whether there are enough licenses
     retry                whether a run that has failed is retried, and with how much more
 

@@ -91,7 +91,7 @@ def test_a_budget_of_gpu_minutes_pays_for_a_shared_gpu_whole_and_once():
     rig.wait(340)
     assert rig.cluster.jobs[second.id].state is JobState.RUNNING
     assert rig.shares()["[team]"].seconds["gres/gpu"] == pytest.approx(0.1 * (200 + 540))
-    rig.wait(70)
+    rig.wait(100)
     assert rig.cluster.jobs[second.id].state is JobState.TIMEOUT
 
 

@@ -12,11 +12,12 @@ from batchyard.sched.model import calls, events
 from batchyard.sched.model.accounts import ListAccounts
 from batchyard.sched.model.elastic import ShowScaling
 from batchyard.sched.model.explanations import Explain
-from batchyard.sched.model.fairshare import ListPriorityFactors, ListShares
+from batchyard.sched.model.fairshare import ListLimitUsage, ListPriorityFactors, ListShares
 from batchyard.sched.model.job import JobRef, JobSpec
 from batchyard.sched.model.messages import Query
 from batchyard.sched.model.reservations import ListReservations
 from batchyard.sched.model.resources import ResourceRequest
+from batchyard.sched.model.topology import ListTopologies
 from batchyard.sched.state.slicing import finish
 
 _QUERIES = [
@@ -32,6 +33,8 @@ _QUERIES = [
     ListPriorityFactors(tuple(range(1, 9))),
     ListReservations(),
     ShowScaling(),
+    ListLimitUsage(),
+    ListTopologies(),
 ]
 
 

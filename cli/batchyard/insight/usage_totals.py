@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from batchyard.client.insight.resource_use import peak_of_overlapping
 from batchyard.client.views.accounting_row import TimeWindow
 from batchyard.sched.model.job import Job
+from batchyard.sched.model.resize import mean_held
 from batchyard.sched.model.resolved_request import minimum_resources
 from batchyard.sched.model.step import EXTERN_STEP, Step
 
@@ -93,14 +94,9 @@ def usage_within(window: TimeWindow, now: float, job: Job, steps: Sequence[Step]
     seconds = job.elapsed(now) * fraction
     wait = max(0, start - (job.eligible_time or job.submit_time)) if start >= window.since else None
 
-    cpus = 0
-    memory = 0
-    gpus = 0.0
-    for allocation in job.placement:
-        cpus += allocation.cpu_count
-        memory += allocation.resources.memory
-        for item in allocation.gres:
-            gpus += item.gpus
+    cpus = mean_held(job, now, lambda allocation: allocation.cpu_count)
+    memory = mean_held(job, now, lambda allocation: allocation.resources.memory)
+    gpus = mean_held(job, now, lambda allocation: sum(item.gpus for item in allocation.gres))
     memory = memory or minimum_resources(job.spec.request).memory  # Where memory is not allocated, the request counts.
 
     # The use of a job is known only once it has ended, and only if all its steps were measured.
