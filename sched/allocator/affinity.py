@@ -94,7 +94,8 @@ class GresAffinity:
         if not domain_sets and not self._enforced:
             domain_sets = _smallest_domain_sets(domains, count, 0, per_socket)
         if domain_sets:
-            choices = (_best_linked_devices(self._node_class, each, count) for each in domain_sets)
+            favour_last = not self._enforced  # which domain gives an odd device, as in Slurm
+            choices = (_best_linked_devices(self._node_class, each, count, favour_last) for each in domain_sets)
             return Resources(devices=Bits(max(choices, key=lambda choice: choice.links).devices))
         if per_socket:
             sockets = [domain for domain in domains if domain.devices.bit_count() >= per_socket]
@@ -135,10 +136,12 @@ def _smallest_domain_sets(
     return []
 
 
-def _best_linked_devices(node_class: NodeClass, domains: tuple[_AffinityDomain, ...], count: int) -> _LinkedDevices:
+def _best_linked_devices(
+    node_class: NodeClass, domains: tuple[_AffinityDomain, ...], count: int, favour_last: bool
+) -> _LinkedDevices:
     """Takes devices evenly from the domains. Greedy: from each first device, it adds the best linked one at a time."""
     groups = [domain.devices for domain in domains]
-    quotas = _even_quotas(count, groups[::-1])[::-1]  # as in Slurm, an odd device comes from the last domain
+    quotas = _even_quotas(count, groups[::-1])[::-1] if favour_last else _even_quotas(count, groups)
     if not node_class.has_links or count < 2:
         return _LinkedDevices(sum(map(lowest_bits, groups, quotas)), links=0)
     devices = node_class.hardware.devices

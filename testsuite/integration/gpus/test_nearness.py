@@ -38,7 +38,7 @@ def held(options):
         ("--gpus=0.5", "4", "gpu0=0.5"),
         ("--gpus=1 -c6", "0-1,4-7", "gpu0"),
         ("--gpus=1 -c2 --gres-flags=disable-binding", "0-1", "gpu0"),
-        ("--gpus=3 -c1 --gres-flags=enforce-binding", "0,4", "gpu0,gpu2,gpu3"),
+        ("--gpus=3 -c1 --gres-flags=enforce-binding", "0,4", "gpu0,gpu1,gpu2"),
         ("--gpus=2 -c6 --gres-flags=enforce-binding", "0-2,4-6", "gpu0,gpu2"),
         ("--gpus-per-socket=1 --sockets-per-node=2", "0,4", "gpu0,gpu2"),
     ],
