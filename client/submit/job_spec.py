@@ -89,9 +89,9 @@ def _with_batch_task_count(request: ResourceRequest) -> ResourceRequest:
 
 def _with_tasks_on_cpus_of_gpus(request: ResourceRequest, context: SubmitContext) -> ResourceRequest:
     """Under --cpus-per-gpu it is those CPUs that limit a node's tasks. A job without -N takes more nodes for more."""
-    gpus = gpu_count(request.gres_per_job) or gpu_count(request.gres_per_node) * request.max_nodes
-    if request.ntasks <= gpus * request.cpus_per_gpu:
-        return without_unmet_ntasks_per_node(request, request.max_nodes, context)
+    gpus = gpu_count(request.gres_per_job) or gpu_count(request.gres_per_node)
+    if request.max_nodes == 1 and request.ntasks <= gpus * request.cpus_per_gpu:
+        return without_unmet_ntasks_per_node(request, 1, context)
     cpus_per_node = gres_counts.cpus_for_whole_gpus(request, request.gres_per_node)
     if 0 < cpus_per_node < request.ntasks and not (request.min_nodes or request.gres_per_job):
         return replace(request, min_nodes=divide_rounding_up(request.ntasks, cpus_per_node))
