@@ -80,9 +80,7 @@ def start_logging(flags: argparse.Namespace, path: str, level: str) -> None:
         os.chdir("/")
 
 
-def reopen_log_on_sigusr2(
-    loop: EventLoop, flags: argparse.Namespace, conf: str, level: Callable[[Settings], str]
-) -> None:
+def reopen_log_on_sigusr2(loop: EventLoop, conf: str, level: Callable[[Settings], str]) -> None:
     """For logrotate. As in Slurm, the daemon also reads its log level from the conf again."""
 
     def reopen() -> None:

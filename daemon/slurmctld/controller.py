@@ -30,7 +30,7 @@ from batchyard.daemon.slurmctld.nodes.listener import NodeListener
 from batchyard.daemon.slurmctld.nodes.reconfigure import ReconfigureHandler
 from batchyard.daemon.slurmctld.nodes.registrar import NodeRegistrar
 from batchyard.daemon.slurmctld.nodes.sessions import NodeSessions
-from batchyard.daemon.slurmctld.providers.runner import ProviderRunner, start_power_program
+from batchyard.daemon.slurmctld.providers.runner import ProviderRunner, start_program
 from batchyard.daemon.slurmctld.queries import QueryHandlers
 from batchyard.daemon.slurmctld.rerun import SubmissionReader
 from batchyard.daemon.slurmctld.rpc.dispatcher import RpcDispatcher
@@ -43,7 +43,7 @@ from batchyard.daemon.slurmd.spool import Spool
 from batchyard.daemon.slurmstepd.context import NodeContext
 from batchyard.sched.lifecycle import reconfigure_conflicts
 from batchyard.sched.model import calls, feed, statistics
-from batchyard.sched.model.elastic import ProviderRequest, RunPowerProgram
+from batchyard.sched.model.elastic import ProviderRequest, RunProgram
 from batchyard.sched.model.events import (
     Effect,
     LogEvent,
@@ -235,8 +235,8 @@ class Controller:
                 self._summaries.notify(effect)
             case ProviderRequest():
                 self._providers.run(effect, self.engine.config)
-            case RunPowerProgram():
-                start_power_program(effect, self.engine.config)
+            case RunProgram():
+                start_program(effect, self.engine.config)
 
     def _count_unsent_messages(self) -> int:
         return self._summaries.count_unfinished() + self._mailer.programs_unfinished

@@ -85,7 +85,7 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     process.lock_until_exit(os.path.join(settings.state_save_location, "slurmctld.lock"))
     process.start_logging(flags, settings.controller_log_file, settings.controller_debug)
     loop = EventLoop()
-    process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.controller_debug)
+    process.reopen_log_on_sigusr2(loop, config.path, lambda settings: settings.controller_debug)
     try:
         store = SqliteStore(settings.state_save_location)
         if flags.clear:

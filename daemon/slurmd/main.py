@@ -46,7 +46,7 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     if options.definition and node.gres and node.autodetect != "off":
         log.info("Autodetected Gres for dynamic node %s: %s", node.name, node.gres)
     loop = EventLoop()
-    process.reopen_log_on_sigusr2(loop, flags, config.path, lambda settings: settings.node_debug)
+    process.reopen_log_on_sigusr2(loop, config.path, lambda settings: settings.node_debug)
     agent = NodeAgent(loop, config, node.name, options)
     if systemd_scope.is_available() and systemd.logind_setting("RemoveIPC") == "yes":
         log.error(

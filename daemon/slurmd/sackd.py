@@ -28,7 +28,7 @@ def _serve(flags: argparse.Namespace, ready: Callable[[], None]) -> None:
     config = process.read_conf(flags.conf)
     process.start_logging(flags, "", "info")
     loop = EventLoop()
-    process.reopen_log_on_sigusr2(loop, flags, config.path, lambda _: "info")
+    process.reopen_log_on_sigusr2(loop, config.path, lambda _: "info")
     # The controller tells hosts apart by name, and no node's name can have a blank in it.
     checksum = zlib.crc32(f"{host_id()} {config.path}".encode())
     name = f"login host {os.uname().nodename} ({checksum:x})"

@@ -18,7 +18,7 @@ from batchyard.sched.lifecycle import job_transitions, node_failures, node_power
 from batchyard.sched.lifecycle.job_transitions import RequeueCause
 from batchyard.sched.lifecycle.node_transitions import NodeTransition, node_state, transition
 from batchyard.sched.model.bitmaps import lowest_bits, union
-from batchyard.sched.model.elastic import RunPowerProgram
+from batchyard.sched.model.elastic import RunProgram
 from batchyard.sched.model.events import LogEvent, SendToNode
 from batchyard.sched.model.job import Job, JobKind
 from batchyard.sched.model.node import POWER_DOWN_REQUESTS, PowerRequest, PowerState, power_setting
@@ -242,7 +242,7 @@ def _run_program(cluster: ClusterState, program: str, nodes: list[Node], resume_
         for node in nodes:
             cluster.effects.append(SendToNode(node.name, PowerDownNode((*action.argv, node.name), timeout)))
     else:
-        cluster.effects.append(RunPowerProgram((*action.argv, names), timeout, resume_file))
+        cluster.effects.append(RunProgram((*action.argv, names), timeout, resume_file))
 
 
 def _program_timeout(cluster: ClusterState) -> float:

@@ -20,7 +20,7 @@ from batchyard.sched.lifecycle import job_transitions, step_transitions
 from batchyard.sched.lifecycle.notifications import WARNING_SIGNAL
 from batchyard.sched.model.bitmaps import ALL_BITS
 from batchyard.sched.model.calls import SignalScope
-from batchyard.sched.model.elastic import RunPowerProgram
+from batchyard.sched.model.elastic import RunProgram
 from batchyard.sched.model.events import LogEvent
 from batchyard.sched.model.job import USER_HOLD, Identity, Job, JobSpec, JobState
 from batchyard.sched.model.reasons import PendingReason
@@ -254,7 +254,7 @@ def _end_occurrence(cluster: ClusterState, reservation: ResolvedReservation) -> 
 
 def _run_program(cluster: ClusterState, path: str, reservation_name: str, timeout: int | None) -> None:
     if path:
-        cluster.effects.append(RunPowerProgram((path, reservation_name), timeout or _DEFAULT_PROGRAM_TIMEOUT))
+        cluster.effects.append(RunProgram((path, reservation_name), timeout or _DEFAULT_PROGRAM_TIMEOUT))
 
 
 def _set_active(cluster: ClusterState, reservation: ResolvedReservation, is_active: bool) -> None:

@@ -100,8 +100,8 @@ class ScalingStatus(Answer, frozen=True, tag="Scaling"):
     decisions: list[tuple[float, str]]  # the time and text of the autoscaler's last actions
 
 
-class RunPowerProgram(Record, frozen=True):
-    """An effect: run ResumeProgram, SuspendProgram, ResumeFailProgram or a PowerAction on the controller's host."""
+class RunProgram(Record, frozen=True):
+    """An effect: run a program of power saving or of a reservation, such as ResumeProgram, on the controller's host."""
 
     argv: tuple[str, ...]
     timeout: float

@@ -139,7 +139,7 @@ Effect = (
     | SendMail
     | SendNotification
     | NodeChanged
-    | elastic.RunPowerProgram
+    | elastic.RunProgram
     | elastic.ProviderRequest
     | LookUpPurgedJob
     | StoreWrite

@@ -1,9 +1,9 @@
 """Heterogeneous jobs: which are admitted, and how their components are fitted beside each other.
 
 Each component is a job, with its own request, partitions and limits. To fit several requests at once is a packing
-problem, so `place_together` is greedy. It places the components one by one, each on nodes of its own if it can, as
-Slurm does, and otherwise beside the earlier ones. If one finds no room, it is moved to the front and all are tried
-again, since an earlier one may have taken what only this one can use.
+problem, so `place_together` is greedy. It places the components one by one, first those with the fewest nodes to choose
+from. Each gets nodes of its own if it can, as in Slurm, and is otherwise put beside the earlier ones. If one finds no
+room, it is moved to the front and all are tried again, since an earlier one may have taken what only this one can use.
 
 Admission and the scheduler both go by `place_together`, so a job that is admitted starts on an idle cluster.
 """
@@ -105,7 +105,8 @@ def place_together(
     count = len(choices)
     required = [union(sched_class.required for sched_class in classes) for classes in choices]
     required_by_any = union(required)
-    order = list(range(count))
+    candidate_counts = [union(sched_class.nodes for sched_class in classes).bit_count() for classes in choices]
+    order = sorted(range(count), key=candidate_counts.__getitem__)
     for _ in range(_MAX_ORDERS):
         placed: dict[int, Placed] = {}
         for het_offset in order:

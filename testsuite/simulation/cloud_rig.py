@@ -96,7 +96,7 @@ class CloudRig(AccountingRig):
                     self.listings[effect.type_name] += 1
                 else:
                     self.sent.append(effect)
-            case elastic.RunPowerProgram():
+            case elastic.RunProgram():
                 self.programs.append(effect)
             case events.SendToNode(_, PowerDownNode() as command):
                 self.programs.append(command)

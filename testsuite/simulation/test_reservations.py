@@ -14,7 +14,7 @@ from simulation.rig import NODES, ROOT, Rig, requests
 from batchyard.conf.records import Gres, PartitionConf
 from batchyard.conf.values.times import next_occurrence
 from batchyard.sched.model import calls
-from batchyard.sched.model.elastic import RunPowerProgram
+from batchyard.sched.model.elastic import RunProgram
 from batchyard.sched.model.job import Identity, JobRef, JobSpec, JobState, WarningSignal
 from batchyard.sched.model.replies import Refusal
 from batchyard.sched.model.reservations import (
@@ -262,7 +262,7 @@ def test_the_prolog_and_the_epilog_run_once_for_each_occurrence(flags, expected)
         rig.restart()
     rig.finish_completing_jobs()
     rig.ask(DeleteReservation("r"))
-    commands = [effect.argv for effect in effects if isinstance(effect, RunPowerProgram)]
+    commands = [effect.argv for effect in effects if isinstance(effect, RunProgram)]
     assert commands == [(program, "r") for program in expected.split()]
 
 

@@ -15,7 +15,7 @@ from batchyard.daemon.slurmctld.providers.base import NodeProvider
 from batchyard.daemon.slurmctld.providers.command import CommandProvider
 from batchyard.daemon.slurmctld.providers.local import LocalProvider
 from batchyard.daemon.slurmctld.providers.slurm import SlurmProvider
-from batchyard.sched.model.elastic import ProviderAction, ProviderRequest, ProviderResponse, RunPowerProgram
+from batchyard.sched.model.elastic import ProviderAction, ProviderRequest, ProviderResponse, RunProgram
 
 _PROVIDERS: dict[str, type[NodeProvider]] = {"local": LocalProvider, "command": CommandProvider, "slurm": SlurmProvider}
 _MAX_THREADS = 64
@@ -60,7 +60,7 @@ def _call_provider(config: Config, request: ProviderRequest, lock: threading.Loc
         return []
 
 
-def start_power_program(effect: RunPowerProgram, config: Config) -> None:
-    """ResumeProgram or one of its like. The core waits for the nodes, and not for the program."""
+def start_program(effect: RunProgram, config: Config) -> None:
+    """The core does not wait for the program."""
     files = {"SLURM_RESUME_FILE": effect.resume_file} if effect.resume_file else {}
     programs.run_in_background(effect.argv, programs.cluster_variables(config.path), effect.timeout, files)

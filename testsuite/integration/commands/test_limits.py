@@ -19,7 +19,7 @@ def setup():
 def refusal(command):
     capped = f"ulimit -v 500000 -t 10; export BATCHYARD_ACCELERATE=0; {command}"
     result = atf.run_command(capped)
-    assert result["exit_code"] == 1
+    assert result["exit_code"] in (1, 255)  # the second for a bad option
     said = result["stdout"] + result["stderr"]
     assert max(map(len, said.splitlines())) < 2100
     return said
