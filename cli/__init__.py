@@ -7,6 +7,7 @@ common/       What several commands use.
 sbatch, salloc, srun/                  Submit and run jobs.
 submission, defined_options            What those three share, and their list of options under --verbose.
 other_user                             sbatch --uid and --gid.
+sattach, swait                         Attach to a step, and wait for steps.
 sbcast, broadcast                      Copy files to a job's nodes.
 squeue, sinfo, sacct, sstat, sdiag     Show jobs, nodes, history and statistics.
 seff                                   Compares what a job used with what it asked for.

@@ -57,7 +57,7 @@ def _check_per_job(request: ResourceRequest, gres: GresRequest) -> None:
         tasks, remainder = divmod(gres.per_job, gres.per_task)
         if remainder:
             raise InvalidRequest(f"{_FAILED}, --gpus not multiple of --gpus-per-task")
-        stated = _stated_task_count(request)
+        stated = request.ntasks or request.fixed_node_count * request.ntasks_per_node
         if (stated and stated != tasks) or tasks < request.min_nodes:
             raise InvalidRequest(
                 f"{_FAILED}. Based on --gpus and --gpus-per-task number of requested tasks differ from -n/--ntasks."
@@ -70,10 +70,15 @@ def _max_nodes_for_tasks(request: ResourceRequest) -> int:
     return 0 if request.ntasks_per_gpu else request.ntasks
 
 
-def _stated_task_count(request: ResourceRequest) -> int:
-    """By -n or by -N; or else 0. -N alone means one task on each node, and with -c as many as happen to fit."""
-    tasks_per_node = request.ntasks_per_node or (0 if request.cpus_per_task else 1)
-    return request.ntasks or request.fixed_node_count * tasks_per_node
+def _has_task_count(request: ResourceRequest) -> bool:
+    """Whether the options settle how many tasks there are, as --gpus-per-task needs."""
+    if request.ntasks or request.gres_per_job:
+        return True
+    if request.ntasks_per_node:
+        # Slurm's sbatch refuses this without -N. Its srun takes that for one node, and torchx writes it.
+        return bool(request.fixed_node_count) or not request.min_nodes
+    # -N alone means one task on each node, but with -c as many as happen to fit.
+    return bool(request.fixed_node_count) and not request.cpus_per_task
 
 
 def _check_per_socket(request: ResourceRequest, gres: GresRequest) -> None:
@@ -105,9 +110,7 @@ def _check_per_task(request: ResourceRequest, gres: GresRequest) -> None:
             f"{_FAILED}. Based on --gpus-per-socket and --gpus-per-task requested number of tasks per sockets differ"
             " from --ntasks-per-socket."
         )
-    # Slurm's sbatch refuses --ntasks-per-node without -N here. Its srun takes that for one node, and torchx writes it.
-    fills_one_node = request.ntasks_per_node and not request.min_nodes
-    if not (_stated_task_count(request) or request.gres_per_job or fills_one_node):
+    if not _has_task_count(request):
         raise InvalidRequest(
             f"{_FAILED}. --gpus-per-task or --tres-per-task used without either --gpus or -n/--ntasks is not allowed."
         )
@@ -133,12 +136,9 @@ def _check_tasks_fill_gpus(request: ResourceRequest) -> None:
 
 def check_task_count(request: ResourceRequest) -> None:
     """The job must have the tasks that its nodes and GPUs call for. Slurm says that such nodes are not available."""
-    shares_gpu_node = gpu_count(request.gres) and request.min_nodes <= 1 and request.exclusive != "NODE"
-    if shares_gpu_node and 0 < request.ntasks < request.ntasks_per_node:
-        raise InvalidRequest(f"--ntasks={request.ntasks} is less than --ntasks-per-node={request.ntasks_per_node}")
     resolved = ResolvedRequest(request, AllocationRules())
     for gres in resolved.gres:
-        if gres.per_task and resolved.tasks_per_node:
+        if gres.per_task and gres.per_node:
             _check_tasks_fill_nodes(request, resolved, gres)
     _check_tasks_per_gpu(request)
     cpus = cpus_for_whole_gpus(request, request.gres_per_job)
@@ -174,11 +174,11 @@ def _check_tasks_per_gpu(request: ResourceRequest) -> None:
 
 
 def _check_tasks_fill_nodes(request: ResourceRequest, resolved: ResolvedRequest, gres: GresRequest) -> None:
-    """Each node must have as many tasks as its GRES is for. Where that is given per node, the last may have fewer."""
+    """Each node must have as many tasks as its GRES is for, except that the last of several may have fewer."""
     per_node = resolved.tasks_per_node
     tasks = resolved.tasks or resolved.min_nodes * (request.ntasks_per_node or 1)
     nodes = max(resolved.min_nodes, divide_rounding_up(tasks, per_node))
-    may_be_missing = per_node - 1 if gres.per_node and nodes > 1 else 0
+    may_be_missing = per_node - 1 if nodes > 1 else 0
     if tasks < nodes * per_node - may_be_missing:
         raise InvalidRequest(
             f"its nodes have {gres.name} for {per_node} tasks each, which calls for --ntasks={nodes * per_node}"
