@@ -117,7 +117,7 @@ def main(argv: list[str], console: Console) -> int:
 
     for ref in targets:
         console.info(_describe_action(values, ref), 1)
-    for ref, refusal in _kill(context, targets).failures:
+    for ref, refusal in _kill(context, targets, is_filtered=bool(filters)).failures:
         is_gone = refusal.message in _JOB_IS_GONE
         if is_gone and _may_be_gone(values, ref, is_filtered=bool(filters)):
             is_reported = console.verbosity > 0
@@ -247,7 +247,7 @@ def _ask_to_confirm(job: Job, ref: JobRef, verb: str) -> bool:
 # Signalling
 
 
-def _kill(context: CommandContext, targets: tuple[JobRef, ...]) -> JobErrors:
+def _kill(context: CommandContext, targets: tuple[JobRef, ...], is_filtered: bool) -> JobErrors:
     """Records any --admin-comment, and then signals or cancels. If the comment is refused, nothing more is done."""
     values = context.values
     if "admin-comment" in values:
@@ -258,7 +258,9 @@ def _kill(context: CommandContext, targets: tuple[JobRef, ...]) -> JobErrors:
             return errors
     scope = _signal_scope(values)
     default_signal = int(SIGKILL) if scope is SignalScope.BATCH else None
-    return context.rpc.call(KillJobs(targets, values.get("signal", default_signal), scope), JobErrors)
+    splits_het_jobs = bool(values.get("ctld")) and is_filtered
+    kill = KillJobs(targets, values.get("signal", default_signal), scope, splits_het_jobs)
+    return context.rpc.call(kill, JobErrors)
 
 
 def _signal_scope(values: OptionValues) -> SignalScope:

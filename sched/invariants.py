@@ -61,7 +61,8 @@ def _check_components(cluster: ClusterState, job: Job) -> None:
         assert components[0].active
         assert all(each.run == job.run and each.start_time for each in components)
     if job.state is JobState.PENDING:
-        assert all(each.state in (JobState.PENDING, JobState.REQUEUED) for each in components)
+        assert components[0].state in (JobState.PENDING, JobState.REQUEUED)
+        assert all(each.state in (JobState.PENDING, JobState.REQUEUED, JobState.CANCELLED) for each in components)
 
 
 def _check_steps(cluster: ClusterState, job: Job, allocation: JobAllocation) -> None:

@@ -10,7 +10,7 @@ from batchyard.sched.allocator.fit import fit
 from batchyard.sched.explain.context import ExplanationContext
 from batchyard.sched.lifecycle import arrays, dependency_rules, eligibility
 from batchyard.sched.lifecycle.job_transitions import REQUEUES_WITHOUT_BACKOFF
-from batchyard.sched.model.explanation_text import BECAUSE, START, first_few, format_job_id
+from batchyard.sched.model.explanation_text import BECAUSE, NEVER_STARTS, START, first_few, format_job_id
 from batchyard.sched.model.explanations import Line
 from batchyard.sched.model.job import JobState
 from batchyard.sched.model.reasons import PendingReason
@@ -57,11 +57,16 @@ def begin_time(context: ExplanationContext) -> Iterator[Line]:
 
 
 def other_components(context: ExplanationContext) -> Iterator[Line]:
+    start = Line(START, "when all of them can")
     for other in context.cluster.components_of(context.job):
-        if other.state is not JobState.PENDING:
+        if other.state is JobState.CANCELLED:
+            yield Line(BECAUSE, f"its component {format_job_id(other)} was cancelled")
+            start = NEVER_STARTS
+        elif other.state is not JobState.PENDING:
             yield Line(BECAUSE, f"its component {format_job_id(other)} is still being requeued")
         elif other.reason != PendingReason.WAITING_FOR_COMPONENT:
             yield Line(BECAUSE, f"its component {format_job_id(other)} waits: {other.reason}")
+    yield start
 
 
 def batch_sched_delay(context: ExplanationContext) -> Iterator[Line]:

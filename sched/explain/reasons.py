@@ -32,7 +32,7 @@ REASONS: dict[PendingReason, tuple[LineSource, ...]] = {
     PendingReason.DEPENDENCY_NEVER_SATISFIED: (ineligible.unmet_dependencies, NEVER_STARTS),
     PendingReason.BEGIN_TIME: (ineligible.begin_time, estimated_start),
     PendingReason.SCHED_DEFER: (ineligible.batch_sched_delay, estimated_start),
-    PendingReason.WAITING_FOR_COMPONENT: (ineligible.other_components, Line(START, "when all of them can")),
+    PendingReason.WAITING_FOR_COMPONENT: (ineligible.other_components,),
     # No partition of the job lets it queue.
     PendingReason.PARTITION_DOWN: (ineligible.partition_state,),
     PendingReason.PARTITION_INACTIVE: (ineligible.partition_state,),

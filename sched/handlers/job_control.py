@@ -72,7 +72,9 @@ def kill_jobs(cluster: ClusterState, event: RpcReceived, rpc: KillJobs) -> Work[
             for step in find_running_steps(cluster, job, ref.step):
                 _kill_step(cluster, job, step, rpc)
         elif job.follows_leader and job.state is JobState.PENDING and job.het_id not in named_ids():
-            raise Refused(NOT_WHOLE_HET_JOB)
+            if not (rpc.splits_het_jobs and _cancels(job, rpc)):
+                raise Refused(NOT_WHOLE_HET_JOB)
+            job_transitions.cancel_pending_component(cluster, job, event.caller.uid)
         else:
             _kill_job(cluster, job, ref, rpc, event.caller)
 

@@ -381,6 +381,12 @@ def cancel(cluster: ClusterState, job: Job, by_uid: int, reason: str = NO_REASON
         end(cluster, job, JobState.CANCELLED, reason)
 
 
+def cancel_pending_component(cluster: ClusterState, job: Job, by_uid: int) -> None:
+    """Cancel one later component of a heterogeneous job. The others stay pending, and can never start."""
+    job.cancelled_by = by_uid
+    _end_component(cluster, job, JobState.CANCELLED, NO_REASON)
+
+
 def preempt(cluster: ClusterState, job: Job) -> None:
     """Carry out the preemption of a job whose grace time is over."""
     if job.preempt_mode == "requeue":

@@ -113,6 +113,7 @@ class KillJobs(Rpc, frozen=True, tag="Kill"):
     targets: tuple[JobRef, ...]
     signal: Count | None = None
     scope: SignalScope = SignalScope.STEPS
+    splits_het_jobs: bool = False  # a later component may be cancelled alone although its job is pending
 
 
 class JobAction(StrEnum):

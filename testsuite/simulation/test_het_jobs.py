@@ -127,6 +127,19 @@ def test_a_held_component_keeps_the_others_from_starting_and_from_holding_nodes(
     assert rig.states(leader) == [JobState.CANCELLED] * 2
 
 
+def test_a_job_that_loses_a_pending_component_leaves_the_queue_and_holds_no_nodes():
+    rig = HetRig()
+    running = rig.job(**on("a", ntasks=8))
+    leader = rig.het_job(on("a"), on("b"))
+    rig.call(calls.KillJobs((JobRef(leader + 1),), splits_het_jobs=True))
+    rig.finish(running.id)
+    assert rig.states(leader) == [PENDING, JobState.CANCELLED]
+    assert rig.job(**on("a", ntasks=8)).state is RUNNING
+    rig.restart()
+    assert rig.cancel(f"{leader}+0") == []
+    assert rig.states(leader) == [JobState.CANCELLED] * 2
+
+
 def test_limits_count_the_components_together():
     rig = HetRig("modify qos normal set MaxTRESPerUser=gres/gpu=3")
     assert rig.het_job({"gres_per_job": gpu(2)}, {"gres_per_job": gpu(2)}) == "QOSMaxGRESPerUser"

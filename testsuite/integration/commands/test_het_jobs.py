@@ -44,6 +44,20 @@ def test_each_component_of_a_step_has_its_own_command_files_and_resources():
     assert listed(f"-X -j {job}+1 --whole-hetjob") == ["N+0", "N+1"]
 
 
+def test_only_a_filter_under_ctld_cancels_one_component_of_a_pending_job():
+    job = atf.submit_job_sbatch("--hold -J kept : -J dropped --wrap=true", fatal=True)
+    assert atf.run_command_exit("scancel --name=dropped") != 0
+    assert atf.run_command_exit(f"scancel --ctld {job}+1") != 0
+    lines("scancel --ctld --name=dropped")
+    lines(f"scontrol release {job}+0")
+    assert lines("squeue -h -o '%j %T %r'") == ["kept PENDING WaitingForComponent"]
+    explanation = atf.run_command_output(f"batchyard why {job}")
+    assert "can never start" in explanation
+    assert f"{job}+1 was cancelled" in explanation
+    lines(f"scancel {job}")
+    assert lines(f"sacct -nXP -o state -j {job}")[0].startswith("CANCELLED")
+
+
 def test_srun_makes_its_own_job_and_fails_if_any_component_does():
     result = atf.run_command("srun -l -n2 : -n1 sh -c 'read word; echo $word; exit $SLURM_PROCID'", input="hello\n")
     assert sorted(result["stdout"].splitlines()) == ["0: hello", "1: hello", "2: hello"]
