@@ -30,7 +30,6 @@ from batchyard.sched.model.step import FORWARDED_SIGNALS, Step, step_label, step
 _TERMINATING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _SILENCE_TIMEOUT = 2  # seconds to go on listening to a silent node, once the controller says that the step has ended
 _SECOND_INTERRUPT_SECONDS = 1  # a second Ctrl-C within this time aborts the step
-_QUIT_GRACE = 0.2  # seconds for the tasks to handle the Ctrl-C of --quit-on-interrupt
 _SILENT = -2  # a verbosity below that of --quiet, at which even the tasks' failures are not reported
 
 
@@ -289,18 +288,18 @@ class RunningStep:
             self._signal_tasks(signal.SIGKILL)
             self._is_abandoned = True
         elif "quit-on-interrupt" in self._values:
-            self._abort_after_interrupt()
-            self._loop.after(_QUIT_GRACE, self._kill)
+            self._kill()
+            self._abort()
         elif self._values.get("disable-status"):
             self._forward_interrupt()
         elif is_repeat:
-            self._abort_after_interrupt()
+            self._forward_interrupt()
+            self._abort()
         else:
             self._console.info("interrupt (one more within 1 sec to abort)")
             self._show_task_states()
 
-    def _abort_after_interrupt(self) -> None:
-        self._forward_interrupt()
+    def _abort(self) -> None:
         self._subscription.cancel_own_job()  # or it would count as failed
         self._terminate()
         self._console.info("forcing job termination")

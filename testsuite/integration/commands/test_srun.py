@@ -187,6 +187,17 @@ def test_signals_are_forwarded_and_two_interrupts_end_the_step():
     assert srun.wait() != 0
 
 
+def test_quit_on_interrupt_kills_the_tasks_and_cancels_the_job():
+    atf.make_bash_script("task", "trap '' INT; echo job $SLURM_JOB_ID.; sleep 600")
+    srun = terminal("srun --quit-on-interrupt ./task")
+    srun.expect(r"job (\d+)\.")
+    job = srun.match[1]
+    srun.sendintr()
+    srun.expect("task 0: Killed")
+    srun.expect(pexpect.EOF)
+    atf.wait_for_job_state(job, "CANCELLED", fatal=True, timeout=5)
+
+
 def test_a_killed_srun_takes_its_job_with_it():
     srun = terminal("srun sh -c 'echo job $SLURM_JOB_ID.; sleep 600'")
     srun.expect(r"job (\d+)\.")
