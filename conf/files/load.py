@@ -140,16 +140,24 @@ def _gres_among(pairs: list[KeyValuePair]) -> str:
     return next((pair.value or "" for pair in reversed(pairs) if _is_gres(pair)), "")
 
 
-def load_cloud_topology(config: Config, stated_line: str) -> str:
-    """The Topology= that a cloud node states for itself, which is all that it may state. Raises ValueError."""
+class CloudNodeLine(NamedTuple):
+    """What a cloud node states for itself. Only its Topology counts, since slurm.conf defines the rest."""
+
+    topology: str | None
+    other_keys: list[str]
+
+
+def load_cloud_node_line(config: Config, stated_line: str) -> CloudNodeLine:
+    """Raises ValueError."""
     report = ConfReport()
-    values = NODE.read_pairs(_parse_pairs(stated_line, report), report)
+    pairs = _parse_pairs(stated_line, report)
+    topology_pairs = [pair for pair in pairs if pair.key.lower() == "topology"]
+    other_keys = [pair.key for pair in pairs if pair not in topology_pairs]
+    values = NODE.read_pairs(topology_pairs, report)
     report.raise_on_error_or_loss()
-    if list(values) != ["Topology"]:
-        raise ValueError("without -Z, only a cloud node's Topology can be set")
-    text: str = values.value("Topology")
-    check_node_units(config.topologies, text)
-    return text
+    topology: str | None = values.value("Topology") if topology_pairs else None
+    check_node_units(config.topologies, topology or "")
+    return CloudNodeLine(topology, other_keys)
 
 
 def _parse_pairs(text: str, report: ConfReport) -> list[KeyValuePair]:

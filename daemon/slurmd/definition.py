@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchyard.conf.files.load import load_cloud_topology, load_dynamic_node
+from batchyard.conf.files.load import load_cloud_node_line, load_dynamic_node
 from batchyard.conf.location import short_hostname
 from batchyard.conf.records import Config, NodeConf
 from batchyard.conf.values.times import parse_seconds
@@ -35,7 +35,9 @@ def parse_node_options(flags: argparse.Namespace, config: Config) -> NodeOptions
         if flags.dynamic and not configured:
             definition = load_dynamic_node(config, name, hardware.node_line(config), flags.node_conf or "")
         elif flags.node_conf and (not configured or configured.state == "CLOUD"):
-            topology = load_cloud_topology(config, flags.node_conf)
+            topology, other_keys = load_cloud_node_line(config, flags.node_conf)
+            if other_keys:
+                log.warning("--conf sets only Topology without -Z, and so has no effect on %s", ", ".join(other_keys))
         elif flags.node_conf:
             log.warning("--conf has no effect on a node that slurm.conf defines, unless that is a cloud node")
     except ValueError as error:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchyard.conf.files.load import load, load_dynamic_node
+from batchyard.conf.files.load import load, load_cloud_node_line, load_dynamic_node
 from batchyard.sched.model.restricted_cores import restricted_cores
 
 DETECTED = "NodeName=host CPUs=2 RealMemory=100 Gres=gpu:a100:2"
@@ -34,3 +34,10 @@ def test_each_gpu_restricts_the_first_cores_near_it(tmp_path):
 )
 def test_a_dynamic_node_gets_the_detected_resources_that_it_does_not_state(tmp_path, stated, gres_conf, expected):
     assert load_dynamic_node(config_of(tmp_path, gres_conf=gres_conf), "b", DETECTED, stated).gres == expected
+
+
+def test_a_cloud_node_may_state_keys_that_do_not_count(tmp_path):
+    config = config_of(tmp_path)
+    assert load_cloud_node_line(config, "feature=f1 CPUs=4") == (None, ["feature", "CPUs"])
+    with pytest.raises(ValueError, match="nowhere"):
+        load_cloud_node_line(config, "feature=f1 topology=nowhere:s1")
