@@ -128,6 +128,8 @@ class TopApp(App[Exception]):
 
     @on(_FeedUpdated)
     def _show_update(self, update: _FeedUpdated) -> None:
+        if not self.is_running:  # Textual still delivers messages while it takes the widgets down.
+            return
         for screen in self.screen_stack:
             if isinstance(screen, MainScreen | JobScreen):
                 screen.show(update.snapshot, update.warning)

@@ -11,6 +11,7 @@ from batchyard.conf.values.hostlist import compress
 from batchyard.conf.values.ranges import format_ids
 
 SAMPLES = Path(__file__).resolve().parents[4] / "shared/samples/conf"
+WARNINGS = {"cloud": "in no block of topology", "dgx-pod": "no ssh login is adopted"}
 
 pytestmark = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample sites are not here")
 
@@ -62,7 +63,11 @@ def test_site(site):
     config, warnings, _ = load(str(SAMPLES / site / "slurm.conf"))
     for refused in expected.pop("refused_by_slurm_26_05", []):
         assert any(refused in warning.message for warning in warnings)
-    assert site == "legacy-17" or not warnings
+    if site in WARNINGS:
+        assert warnings
+        assert all(WARNINGS[site] in warning.message for warning in warnings)
+    else:
+        assert site == "legacy-17" or not warnings
     nodes = {node.name: node for node in config.nodes}
     actual = {
         "node_count": len(config.nodes),
