@@ -129,7 +129,7 @@ class _Attachment:
         self._loop = EventLoop()
         self._streams = LocalStreams(self._loop, {}, terminal=step_io.STDIN if "pty" in values else None)
         self._console = RawTerminalConsole(console, self._streams)
-        self._labellers: dict[tuple[int, int], step_io.Labeller] = {}  # by rank and stream
+        self._labellers: dict[tuple[int, int], step_io.LineLabeller] = {}  # by rank and stream
 
         # The nodes on which the step has already ended will not connect.
         self._nodes = {
@@ -208,5 +208,5 @@ class _Attachment:
         if "label" not in self._values:
             return data
         if (rank, stream) not in self._labellers:
-            self._labellers[rank, stream] = step_io.Labeller(rank, self._layout.ntasks)
+            self._labellers[rank, stream] = step_io.LineLabeller(rank, self._layout.ntasks)
         return self._labellers[rank, stream].label(data)

@@ -32,14 +32,14 @@ class ValueHelpRequested(Failure):
         self.option = option
 
 
-class ValueComplaint(NamedTuple):
+class InvalidValueMessage(NamedTuple):
     """How an option refuses a value."""
 
     template: str  # of the message, with {name}, {text} and {cause}
     status: int = 1
 
 
-INVALID_VALUE = ValueComplaint("Invalid --{name} specification: {cause}")
+INVALID_VALUE = InvalidValueMessage("Invalid --{name} specification: {cause}")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Option:
     is_extension: bool = False  # Slurm lacks it, so it must be spelt in full and makes no prefix of Slurm's ambiguous
     takes_context: bool = False  # its parser reads files or variables, so it is also given the scan's context
     has_value_help: bool = False  # the value `help` asks which values it takes
-    complaint: ValueComplaint = INVALID_VALUE
+    complaint: InvalidValueMessage = INVALID_VALUE
 
     @property
     def is_flag(self) -> bool:

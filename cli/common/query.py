@@ -14,7 +14,7 @@ from batchyard.client.options import Option, OptionValues
 from batchyard.client.rpc_client import RpcClient
 from batchyard.client.values import at_least, one_of, parse_job_refs, parse_list, parse_text
 from batchyard.client.views.context import DisplayOptions, ViewContext, Viewer
-from batchyard.client.views.data_parser import DATA_PARSERS, DocumentForm
+from batchyard.client.views.data_parser import DATA_PARSERS, DataParserFormat
 from batchyard.client.views.escaping import printable
 from batchyard.client.views.field import NULL, FieldTable, R
 from batchyard.client.views.resources import SizeFormat
@@ -35,7 +35,7 @@ LISTING_OPTIONS = (
 )
 
 
-def _parse_data_parser(text: str) -> DocumentForm:
+def _parse_data_parser(text: str) -> DataParserFormat:
     """Reads `v0.0.44+complex` and the like. `list` is answered here, and ends the command as --help does."""
     if text.lower() == "list":
         write_lines(f"data_parser/{name}" for name in DATA_PARSERS)
@@ -43,7 +43,7 @@ def _parse_data_parser(text: str) -> DocumentForm:
     name, *parameters = text.removeprefix("data_parser/").split("+")
     name = one_of("", "latest", *DATA_PARSERS)(name)
     parameters = list(map(one_of("complex", "fast"), parameters))  # `fast` leaves out checks that are never made here
-    return DocumentForm(name if name in DATA_PARSERS else DATA_PARSERS[-1], complex="complex" in parameters)
+    return DataParserFormat(name if name in DATA_PARSERS else DATA_PARSERS[-1], complex="complex" in parameters)
 
 
 def query_options(prefix: str) -> tuple[Option, ...]:
@@ -95,7 +95,7 @@ class CommandContext(ViewContext):
         """The output of --json or --yaml. Give the cluster's name if the controller cannot be asked for it."""
         from batchyard.client.views.data_parser.document import encode_document
 
-        form: DocumentForm = self.values["json"]
+        form: DataParserFormat = self.values["json"]
         document = encode_document(
             body,
             viewer=self.viewer,

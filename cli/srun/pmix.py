@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from batchyard.client.transport import pmix_messages
 from batchyard.client.transport.channel import encode_frame, frame_body, frame_size
 from batchyard.client.transport.codec import MalformedMessage, decoder
-from batchyard.client.transport.pmix_messages import PMIX_ERR_NOT_FOUND, DirectModex, Fence, PmixReply
+from batchyard.client.transport.pmix_messages import PMIX_ERR_NOT_FOUND, DirectModex, PmixFence, PmixReply
 from batchyard.sched.model.step import StepLayout
 
 _decode = decoder(pmix_messages.FromPmixServer)
@@ -45,7 +45,7 @@ class PmixExchange:
         self._finalized: set[int] = set()
         self._lost_rank: int | None = None  # the first that ended without finalizing
         # By a fence's ranks and then by server, the entries that wait for the other servers', oldest first.
-        self._fences: dict[tuple[int, ...], dict[int, deque[Fence]]] = defaultdict(dict)
+        self._fences: dict[tuple[int, ...], dict[int, deque[PmixFence]]] = defaultdict(dict)
         self._forwarded: dict[int, _ForwardedModex] = {}  # by srun's own number
         self._request_numbers = itertools.count(1)  # libpmix hands them back as pointers, so none may be 0
 
@@ -91,14 +91,14 @@ class PmixExchange:
                     self.abort_status = status
                 self._abort_once(f"task {rank} aborted the MPI job")
                 self._post(server, PmixReply(request))
-            case Fence():
+            case PmixFence():
                 self._enter_fence(server, message)
             case DirectModex():
                 self._forward_modex(server, message)
             case PmixReply():
                 self._return_modex(message)
 
-    def _enter_fence(self, server: int, fence: Fence) -> None:
+    def _enter_fence(self, server: int, fence: PmixFence) -> None:
         if not all(rank in self._server_of_rank for rank in fence.ranks):
             self._post(server, PmixReply(fence.request, PMIX_ERR_NOT_FOUND))
             return

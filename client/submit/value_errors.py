@@ -3,7 +3,7 @@
 Slurm exits with 255 where it has only its general complaint, and mostly with 1 where it has other words.
 """
 
-from batchyard.client.options import BAD_OPTION_STATUS, INVALID_VALUE, ValueComplaint
+from batchyard.client.options import BAD_OPTION_STATUS, INVALID_VALUE, InvalidValueMessage
 
 _GENERAL = INVALID_VALUE._replace(status=BAD_OPTION_STATUS)
 _NUMERIC_OPTIONS = (
@@ -22,16 +22,16 @@ _NUMERIC_OPTIONS = (
     "threads-per-core",
 )
 _COMPLAINTS = {
-    **dict.fromkeys(_NUMERIC_OPTIONS, ValueComplaint('Invalid numeric value "{text}" for --{name}. ({cause})')),
-    "array": ValueComplaint("Invalid job array specification: {cause}"),
-    "constraint": ValueComplaint("Invalid feature specification: {cause}"),
-    "dependency": ValueComplaint("Job dependency problem: {cause}"),
-    "hint": ValueComplaint('unrecognized --hint argument "{text}": {cause}'),
-    "nodes": ValueComplaint('"{text}" is not a valid node count: {cause}', BAD_OPTION_STATUS),
-    "prefer": ValueComplaint("Invalid preferred feature specification: {cause}"),
-    "propagate": ValueComplaint("--propagate={text} is not valid: {cause}"),
+    **dict.fromkeys(_NUMERIC_OPTIONS, InvalidValueMessage('Invalid numeric value "{text}" for --{name}. ({cause})')),
+    "array": InvalidValueMessage("Invalid job array specification: {cause}"),
+    "constraint": InvalidValueMessage("Invalid feature specification: {cause}"),
+    "dependency": InvalidValueMessage("Job dependency problem: {cause}"),
+    "hint": InvalidValueMessage('unrecognized --hint argument "{text}": {cause}'),
+    "nodes": InvalidValueMessage('"{text}" is not a valid node count: {cause}', BAD_OPTION_STATUS),
+    "prefer": InvalidValueMessage("Invalid preferred feature specification: {cause}"),
+    "propagate": InvalidValueMessage("--propagate={text} is not valid: {cause}"),
 }
 
 
-def complaint_about(option_name: str) -> ValueComplaint:
+def complaint_about(option_name: str) -> InvalidValueMessage:
     return _COMPLAINTS.get(option_name, _GENERAL)

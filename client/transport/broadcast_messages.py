@@ -39,7 +39,7 @@ class EndFile(BroadcastMessage, frozen=True, tag="End"):
     pass
 
 
-class Written(BroadcastMessage, frozen=True, tag="Written"):
+class WriteDone(BroadcastMessage, frozen=True, tag="Written"):
     pass
 
 
@@ -48,5 +48,5 @@ class WriteFailed(BroadcastMessage, frozen=True, tag="Failed"):
     text: str
 
 
-FromReceiver = ReceiverHello | Written | WriteFailed
+FromReceiver = ReceiverHello | WriteDone | WriteFailed
 ToReceiver = BeginFile | FileBlock | EndFile

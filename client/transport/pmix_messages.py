@@ -36,7 +36,7 @@ class RankAborted(PmixMessage, frozen=True, tag="Aborted"):
     status: int
 
 
-class Fence(PmixMessage, frozen=True, tag="Fence"):
+class PmixFence(PmixMessage, frozen=True, tag="Fence"):
     """All the node's ranks among `ranks` have entered a fence. The reply has the data of every node that takes part."""
 
     request: int
@@ -57,7 +57,7 @@ class PmixReply(PmixMessage, frozen=True, tag="Reply"):
     data: bytes = b""
 
 
-FromPmixServer = RankConnected | RankFinalized | RankAborted | Fence | DirectModex | PmixReply
+FromPmixServer = RankConnected | RankFinalized | RankAborted | PmixFence | DirectModex | PmixReply
 ToPmixServer = DirectModex | PmixReply
 
 

@@ -26,7 +26,7 @@ def enlarge_pipe(pipe: int) -> None:
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, LARGE_PIPE_SIZE)
 
 
-class Labeller:
+class LineLabeller:
     """Puts a task's rank before each line of one of its streams, for --label."""
 
     def __init__(self, rank: int, ntasks: int) -> None:

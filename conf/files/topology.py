@@ -48,7 +48,7 @@ TOPOLOGY = KeyTable(
 )
 
 
-class UnitPositions(dict[str, FilePosition]):
+class UnitFilePositions(dict[str, FilePosition]):
     """Where each unit of a topology is defined, by its name. Anything else is at the topology's own position."""
 
     def __init__(self, of_topology: FilePosition) -> None:
@@ -70,9 +70,9 @@ def read_topologies(
         if topologies := read_topology_yaml(yaml_path, report):
             if os.path.lexists(conf_path):
                 report.classify(FilePosition(conf_path), CONF_FILE, harmless(f"{YAML_FILE} takes its place"))
-            positions = UnitPositions(FilePosition(yaml_path))
+            positions = UnitFilePositions(FilePosition(yaml_path))
             return tuple(complete_topology(topology, nodes, positions, report) for topology in topologies)
-    positions = UnitPositions(FilePosition(conf_path))
+    positions = UnitFilePositions(FilePosition(conf_path))
     topology = _read_topology_conf(reader.read_if_present(CONF_FILE), plugin, positions, report)
     return (complete_topology(topology, nodes, positions, report),)
 
@@ -81,7 +81,7 @@ def read_topologies(
 
 
 def _read_topology_conf(
-    lines: Iterable[ConfLine], plugin: str, positions: UnitPositions, report: ConfReport
+    lines: Iterable[ConfLine], plugin: str, positions: UnitFilePositions, report: ConfReport
 ) -> TopologyConf:
     """The lines for another TopologyPlugin are checked, and then left out."""
     kind = plugin.removeprefix("topology/")
@@ -123,7 +123,7 @@ def _classify_unused_line(line: ConfLine, table: KeyTable, needed_kind: str, rep
 
 
 def complete_topology(
-    topology: TopologyConf, nodes: Collection[str], positions: UnitPositions, report: ConfReport
+    topology: TopologyConf, nodes: Collection[str], positions: UnitFilePositions, report: ConfReport
 ) -> TopologyConf:
     """Drops the nodes that do not exist, gives each switch all the nodes beneath it, and sets the BlockSizes."""
     units: dict[str, TopologyUnit] = {}
@@ -156,7 +156,7 @@ def complete_topology(
     return replace(topology, block_sizes=(1,))
 
 
-def _add_nodes_of_children(units: dict[str, TopologyUnit], positions: UnitPositions, report: ConfReport) -> None:
+def _add_nodes_of_children(units: dict[str, TopologyUnit], positions: UnitFilePositions, report: ConfReport) -> None:
     """Give each switch the nodes of all the switches beneath it, sorted. A ring keeps its order."""
     sort_key = cache(hostlist.sort_key)
     children_first = TopologicalSorter({name: unit.children for name, unit in units.items()}).static_order()
@@ -168,7 +168,9 @@ def _add_nodes_of_children(units: dict[str, TopologyUnit], positions: UnitPositi
             units[name] = replace(unit, nodes=tuple(sorted(members, key=sort_key)))
 
 
-def _check_blocks_are_disjoint(blocks: Iterable[TopologyUnit], positions: UnitPositions, report: ConfReport) -> None:
+def _check_blocks_are_disjoint(
+    blocks: Iterable[TopologyUnit], positions: UnitFilePositions, report: ConfReport
+) -> None:
     seen: set[str] = set()
     for block in blocks:
         if repeated := [node for node in block.nodes if node in seen]:

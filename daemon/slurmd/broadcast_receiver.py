@@ -106,7 +106,7 @@ class _Receiver:
         except OSError as error:
             self._discard_file()
             return broadcast_messages.WriteFailed(error.errno or errno.EIO, error.strerror or str(error))
-        return broadcast_messages.Written()
+        return broadcast_messages.WriteDone()
 
     def _discard_file(self) -> None:
         if self._file:

@@ -26,7 +26,7 @@ _READ_SIZE = 64 << 10
 _MAX_REASON = 1000  # characters
 
 
-class Service(Generic[AnswerT]):
+class StepService(Generic[AnswerT]):
     def __init__(self, loop: EventLoop, local: LocalStep, answer_type: type[AnswerT]) -> None:
         self._loop = loop
         self._local = local

@@ -33,7 +33,7 @@ _MAX_START_TIMES = 32  # that are tried for one job's reservations
 OpenNodes = Callable[[QueueEntry], NodeBitmap]  # the nodes that a pass leaves to a component
 
 
-class Component(NamedTuple):
+class HetComponent(NamedTuple):
     job: Job
     entries: list[QueueEntry]  # one for each partition and reservation that it could run in
 
@@ -49,7 +49,7 @@ class PlacedComponent(NamedTuple):
 
 
 class HetJob:
-    def __init__(self, cluster: ClusterState, components: list[Component]) -> None:
+    def __init__(self, cluster: ClusterState, components: list[HetComponent]) -> None:
         self.components = components
         self.ids = [component.job.id for component in components]
         self._cluster = cluster
@@ -63,7 +63,7 @@ class HetJob:
             if job_id not in cluster.queue.classes_of:
                 return None
             entries = [QueueEntry(each.members[job_id], each) for each in cluster.queue.classes_of[job_id]]
-            components.append(Component(cluster.jobs[job_id], entries))
+            components.append(HetComponent(cluster.jobs[job_id], entries))
         return cls(cluster, components)
 
     @property
@@ -158,7 +158,7 @@ class HetJob:
                 return [each.reservation for each in placed]
         return []
 
-    def _earliest_alone(self, component: Component, ahead: list[BackfillReservation], until: float) -> float:
+    def _earliest_alone(self, component: HetComponent, ahead: list[BackfillReservation], until: float) -> float:
         job, entries = component
         found = (earliest_reservation(self._cluster, job, entry, ahead, job.not_before, until) for entry in entries)
         return min((reservation.start for reservation in found if reservation), default=inf)

@@ -17,7 +17,7 @@ from batchyard.sched.model.job import Job
 from batchyard.sched.scheduler.availability import AvailabilityWindow
 from batchyard.sched.scheduler.backfill import BackfillQueue, is_outdated
 from batchyard.sched.scheduler.earliest_start import earliest_reservation, new_reservation
-from batchyard.sched.scheduler.het_job import Component, HetJob
+from batchyard.sched.scheduler.het_job import HetComponent, HetJob
 from batchyard.sched.state.cluster import ClusterState
 from batchyard.sched.state.pending_queue import JobClass, NodeSetQueue, QueueEntry
 from batchyard.sched.state.slicing import Work
@@ -126,7 +126,7 @@ def estimate_het_job_start(
     cluster: ClusterState, jobs: list[Job], queue: list[BackfillReservation]
 ) -> list[BackfillReservation]:
     """As `estimate_job_start`, with a reservation for each component; or with none."""
-    het_job = HetJob(cluster, [Component(job, _entries_in_own_partitions(cluster, job)) for job in jobs])
+    het_job = HetJob(cluster, [HetComponent(job, _entries_in_own_partitions(cluster, job)) for job in jobs])
     if planned := [each for each in queue if each.job in het_job.ids]:
         return planned
     if not het_job.entries:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 DATA_PARSERS = ("v0.0.42", "v0.0.43", "v0.0.44", "v0.0.45")
 
 
-class DocumentForm(NamedTuple):
+class DataParserFormat(NamedTuple):
     """What --json or --yaml asks for."""
 
     data_parser: str = DATA_PARSERS[-1]

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import json
 
 from batchyard.client.views.context import Viewer, group_name, user_name
-from batchyard.client.views.data_parser import DocumentForm
+from batchyard.client.views.data_parser import DataParserFormat
 from batchyard.client.views.field import FieldTable, R
 from batchyard.conf.values.signals import signal_name
 from batchyard.conf.version import SLURM_VERSION
@@ -22,7 +22,7 @@ _OPTIONAL_NUMBER_KEYS = {"set", "infinite", "number"}
 
 
 def encode_document(
-    body: JsonObject, *, viewer: Viewer, cluster_name: str, command: list[str], form: DocumentForm, compact: bool
+    body: JsonObject, *, viewer: Viewer, cluster_name: str, command: list[str], form: DataParserFormat, compact: bool
 ) -> str:
     """The text of a whole answer: the body, with the `meta`, `errors` and `warnings` that Slurm adds to each."""
     major, minor, micro = SLURM_VERSION.split(".")

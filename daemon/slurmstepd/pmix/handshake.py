@@ -1,4 +1,4 @@
-"""What a supervisor and its PMIx server tell each other: the request and the answer of a Service (service.py)."""
+"""What a supervisor and its PMIx server tell each other: the request and the answer of a StepService (service.py)."""
 
 from batchyard.conf.records import Record
 from batchyard.sched.model.step import StepLayout

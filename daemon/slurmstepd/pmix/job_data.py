@@ -7,7 +7,7 @@ heterogeneous step share a real node, their ranks therefore talk as if they were
 from collections.abc import Iterator
 
 from batchyard.daemon.slurmstepd.pmix.handshake import PmixRequest
-from batchyard.daemon.slurmstepd.pmix.library import DataType, Info, PmixLibrary
+from batchyard.daemon.slurmstepd.pmix.library import PmixDataType, PmixInfo, PmixLibrary
 from batchyard.sched.model.step import StepLayout
 
 
@@ -19,47 +19,47 @@ def host_names(layout: StepLayout) -> list[str]:
     return list(names)
 
 
-def server_data(request: PmixRequest) -> Iterator[Info]:
-    yield Info("pmix.srvr.tmpdir", DataType.STRING, request.directory)
-    yield Info("pmix.sys.tmpdir", DataType.STRING, request.directory)
-    yield Info("pmix.hname", DataType.STRING, host_names(request.layout)[request.entry])
+def server_data(request: PmixRequest) -> Iterator[PmixInfo]:
+    yield PmixInfo("pmix.srvr.tmpdir", PmixDataType.STRING, request.directory)
+    yield PmixInfo("pmix.sys.tmpdir", PmixDataType.STRING, request.directory)
+    yield PmixInfo("pmix.hname", PmixDataType.STRING, host_names(request.layout)[request.entry])
 
 
-def job_data(request: PmixRequest, library: PmixLibrary) -> Iterator[Info]:
+def job_data(request: PmixRequest, library: PmixLibrary) -> Iterator[PmixInfo]:
     layout = request.layout
     hosts = host_names(layout)
     own_ranks = layout.ranks[request.entry]
-    yield Info("pmix.jobid", DataType.STRING, request.namespace)
-    yield Info("pmix.spawned", DataType.BOOL, False)
+    yield PmixInfo("pmix.jobid", PmixDataType.STRING, request.namespace)
+    yield PmixInfo("pmix.spawned", PmixDataType.BOOL, False)
     for key in ("pmix.univ.size", "pmix.job.size", "pmix.max.size"):
-        yield Info(key, DataType.UINT32, layout.ntasks)
-    yield Info("pmix.job.napps", DataType.UINT32, 1)
-    yield Info("pmix.nmap", DataType.REGEX, library.node_map(",".join(hosts)))
-    yield Info("pmix.pmap", DataType.REGEX, library.proc_map(";".join(map(_comma_separated, layout.ranks))))
+        yield PmixInfo(key, PmixDataType.UINT32, layout.ntasks)
+    yield PmixInfo("pmix.job.napps", PmixDataType.UINT32, 1)
+    yield PmixInfo("pmix.nmap", PmixDataType.REGEX, library.node_map(",".join(hosts)))
+    yield PmixInfo("pmix.pmap", PmixDataType.REGEX, library.proc_map(";".join(map(_comma_separated, layout.ranks))))
 
-    yield Info("pmix.tmpdir", DataType.STRING, request.directory)
-    yield Info("pmix.nsdir", DataType.STRING, request.directory)
-    yield Info("pmix.tdir.rmclean", DataType.BOOL, True)  # the supervisor removes it
-    yield Info("pmix.local.size", DataType.UINT32, len(own_ranks))
-    yield Info("pmix.node.size", DataType.UINT32, len(own_ranks))
-    yield Info("pmix.lpeers", DataType.STRING, _comma_separated(own_ranks))
-    yield Info("pmix.lldr", DataType.PROC_RANK, min(own_ranks))
+    yield PmixInfo("pmix.tmpdir", PmixDataType.STRING, request.directory)
+    yield PmixInfo("pmix.nsdir", PmixDataType.STRING, request.directory)
+    yield PmixInfo("pmix.tdir.rmclean", PmixDataType.BOOL, True)  # the supervisor removes it
+    yield PmixInfo("pmix.local.size", PmixDataType.UINT32, len(own_ranks))
+    yield PmixInfo("pmix.node.size", PmixDataType.UINT32, len(own_ranks))
+    yield PmixInfo("pmix.lpeers", PmixDataType.STRING, _comma_separated(own_ranks))
+    yield PmixInfo("pmix.lldr", PmixDataType.PROC_RANK, min(own_ranks))
 
     for entry, ranks in enumerate(layout.ranks):
         for local_rank, rank in enumerate(ranks):
-            yield Info("pmix.pdata", DataType.DATA_ARRAY, _rank_data(rank, local_rank, entry, hosts[entry]))
+            yield PmixInfo("pmix.pdata", PmixDataType.DATA_ARRAY, _rank_data(rank, local_rank, entry, hosts[entry]))
 
 
-def _rank_data(rank: int, local_rank: int, entry: int, host: str) -> list[Info]:
+def _rank_data(rank: int, local_rank: int, entry: int, host: str) -> list[PmixInfo]:
     return [
-        Info("pmix.rank", DataType.PROC_RANK, rank),  # which must be the first
-        Info("pmix.grank", DataType.PROC_RANK, rank),
-        Info("pmix.apprank", DataType.PROC_RANK, rank),
-        Info("pmix.appnum", DataType.UINT32, 0),
-        Info("pmix.lrank", DataType.UINT16, local_rank),
-        Info("pmix.nrank", DataType.UINT16, local_rank),
-        Info("pmix.nodeid", DataType.UINT32, entry),
-        Info("pmix.hname", DataType.STRING, host),
+        PmixInfo("pmix.rank", PmixDataType.PROC_RANK, rank),  # which must be the first
+        PmixInfo("pmix.grank", PmixDataType.PROC_RANK, rank),
+        PmixInfo("pmix.apprank", PmixDataType.PROC_RANK, rank),
+        PmixInfo("pmix.appnum", PmixDataType.UINT32, 0),
+        PmixInfo("pmix.lrank", PmixDataType.UINT16, local_rank),
+        PmixInfo("pmix.nrank", PmixDataType.UINT16, local_rank),
+        PmixInfo("pmix.nodeid", PmixDataType.UINT32, entry),
+        PmixInfo("pmix.hname", PmixDataType.STRING, host),
     ]
 
 

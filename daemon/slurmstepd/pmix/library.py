@@ -19,7 +19,7 @@ _MAX_NAMESPACE = 255
 _MODULE_SLOTS = 64  # more than any version reads; an empty one means "not supported"
 
 
-class DataType(IntEnum):
+class PmixDataType(IntEnum):
     """pmix_data_type_t."""
 
     BOOL = 1
@@ -31,23 +31,23 @@ class DataType(IntEnum):
     REGEX = 49
 
 
-_SCALARS: dict[DataType, Any] = {
-    DataType.BOOL: ctypes.c_bool,
-    DataType.UINT16: ctypes.c_uint16,
-    DataType.UINT32: ctypes.c_uint32,
-    DataType.PROC_RANK: ctypes.c_uint32,
+_SCALARS: dict[PmixDataType, Any] = {
+    PmixDataType.BOOL: ctypes.c_bool,
+    PmixDataType.UINT16: ctypes.c_uint16,
+    PmixDataType.UINT32: ctypes.c_uint32,
+    PmixDataType.PROC_RANK: ctypes.c_uint32,
 }
 
 
-class Info(NamedTuple):
+class PmixInfo(NamedTuple):
     """pmix_info_t. The value of a DATA_ARRAY is a list of these, and that of a REGEX is the library's pointer."""
 
     key: str
-    type: DataType
+    type: PmixDataType
     value: Any
 
 
-class Proc(ctypes.Structure):
+class PmixProc(ctypes.Structure):
     _fields_ = (("nspace", ctypes.c_char * (_MAX_NAMESPACE + 1)), ("rank", ctypes.c_uint32))
 
 
@@ -62,13 +62,15 @@ ModexCallback = CFUNCTYPE(None, c_int, c_char_p, c_size_t, c_void_p, ReleaseCall
 ModexResponse = CFUNCTYPE(None, c_int, c_void_p, c_size_t, c_void_p)
 
 # The functions through which the library calls its host.
-ClientUpcall = CFUNCTYPE(c_int, POINTER(Proc), c_void_p, OpCallback, c_void_p)
-AbortUpcall = CFUNCTYPE(c_int, POINTER(Proc), c_void_p, c_int, c_char_p, c_void_p, c_size_t, OpCallback, c_void_p)
-FenceUpcall = CFUNCTYPE(c_int, POINTER(Proc), c_size_t, c_void_p, c_size_t, c_void_p, c_size_t, ModexCallback, c_void_p)
-ModexUpcall = CFUNCTYPE(c_int, POINTER(Proc), c_void_p, c_size_t, ModexCallback, c_void_p)
+ClientUpcall = CFUNCTYPE(c_int, POINTER(PmixProc), c_void_p, OpCallback, c_void_p)
+AbortUpcall = CFUNCTYPE(c_int, POINTER(PmixProc), c_void_p, c_int, c_char_p, c_void_p, c_size_t, OpCallback, c_void_p)
+FenceUpcall = CFUNCTYPE(
+    c_int, POINTER(PmixProc), c_size_t, c_void_p, c_size_t, c_void_p, c_size_t, ModexCallback, c_void_p
+)
+ModexUpcall = CFUNCTYPE(c_int, POINTER(PmixProc), c_void_p, c_size_t, ModexCallback, c_void_p)
 
 
-class ServerModule(ctypes.Structure):
+class PmixServerModule(ctypes.Structure):
     """pmix_server_module_t."""
 
     _fields_ = (
@@ -92,7 +94,7 @@ class PmixLibrary:
         self._pmix.PMIx_Info_list_start.restype = c_void_p
         self._pmix.PMIx_Error_string.restype = c_char_p
 
-    def init_server(self, module: ServerModule, infos: Iterable[Info]) -> None:
+    def init_server(self, module: PmixServerModule, infos: Iterable[PmixInfo]) -> None:
         """`module` must live as long as the process."""
         array = self._data_array(infos)
         self._call("PMIx_server_init", byref(module), c_void_p(array.array), c_size_t(array.size))
@@ -107,14 +109,14 @@ class PmixLibrary:
         self._call("PMIx_generate_ppn", ranks.encode(), byref(regex))
         return regex
 
-    def register_namespace(self, local_size: int, infos: Iterable[Info]) -> None:
+    def register_namespace(self, local_size: int, infos: Iterable[PmixInfo]) -> None:
         array = self._data_array(infos)
         arguments = self._namespace, local_size, c_void_p(array.array), c_size_t(array.size)
         self._call("PMIx_server_register_nspace", *arguments, None, None)  # without a callback it blocks
 
     def register_client(self, rank: int) -> dict[str, str]:
         """Returns the variables that lead the rank to this server."""
-        proc = Proc(self._namespace, rank)
+        proc = PmixProc(self._namespace, rank)
         self._call("PMIx_server_register_client", byref(proc), os.getuid(), os.getgid(), None, None, None)
         environ = POINTER(c_char_p)()
         self._call("PMIx_server_setup_fork", byref(proc), byref(environ))
@@ -128,9 +130,9 @@ class PmixLibrary:
 
     def request_modex(self, rank: int, on_response: Any, number: int) -> None:
         """`on_response` is a ModexResponse. It gets `number` as its pointer, once the rank has published its data."""
-        self._call("PMIx_server_dmodex_request", byref(Proc(self._namespace, rank)), on_response, c_void_p(number))
+        self._call("PMIx_server_dmodex_request", byref(PmixProc(self._namespace, rank)), on_response, c_void_p(number))
 
-    def _data_array(self, infos: Iterable[Info]) -> _DataArray:
+    def _data_array(self, infos: Iterable[PmixInfo]) -> _DataArray:
         info_list = c_void_p(self._pmix.PMIx_Info_list_start())
         for info in infos:
             self._call("PMIx_Info_list_add", info_list, info.key.encode(), self._pointer_to(info), int(info.type))
@@ -139,13 +141,13 @@ class PmixLibrary:
         self._pmix.PMIx_Info_list_release(info_list)
         return array
 
-    def _pointer_to(self, info: Info) -> object:
+    def _pointer_to(self, info: PmixInfo) -> object:
         match info.type:
-            case DataType.STRING:
+            case PmixDataType.STRING:
                 return c_char_p(info.value.encode())
-            case DataType.REGEX:
+            case PmixDataType.REGEX:
                 return info.value
-            case DataType.DATA_ARRAY:
+            case PmixDataType.DATA_ARRAY:
                 return byref(self._data_array(info.value))
             case _:
                 return byref(_SCALARS[info.type](info.value))

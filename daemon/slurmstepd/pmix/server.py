@@ -47,7 +47,7 @@ class PmixServer:
         # ctypes frees a callback that nothing refers to.
         self._release_callback = library.ReleaseCallback(self._lent_data.pop)
         self._modex_response = library.ModexResponse(self._on_modex_response)
-        self._module = library.ServerModule(
+        self._module = library.PmixServerModule(
             library.ClientUpcall(self._on_connected),
             library.ClientUpcall(self._on_finalized),
             library.AbortUpcall(self._on_abort),
@@ -98,7 +98,7 @@ class PmixServer:
         ranks = {proc.rank for proc in procs[:count]}
         listed = () if RANK_WILDCARD in ranks else tuple(sorted(ranks))
         number = self._expect_reply(partial(self._lend_data, callback, pointer))
-        self._send(pmix_messages.Fence(number, listed, ctypes.string_at(data, size)))
+        self._send(pmix_messages.PmixFence(number, listed, ctypes.string_at(data, size)))
         return PMIX_SUCCESS
 
     def _on_direct_modex(self, proc: Any, _infos: int, _ninfos: int, callback: Any, pointer: int) -> int:

@@ -10,7 +10,7 @@ from batchyard.daemon.slurmstepd.local_step import LocalStep
 from batchyard.daemon.slurmstepd.pmix.directory import make_pmix_directory, remove_pmix_directory
 from batchyard.daemon.slurmstepd.pmix.handshake import PmixReady, PmixRequest
 from batchyard.daemon.slurmstepd.runtimes.base import TaskRuntime
-from batchyard.daemon.slurmstepd.service import Service
+from batchyard.daemon.slurmstepd.service import StepService
 from batchyard.daemon.slurmstepd.stdio.streams import StepStdio
 from batchyard.sched.model.step import step_number
 
@@ -27,7 +27,7 @@ class PmixServerProcess:
         self._local = local
         self._runtime = runtime
         self._stdio = stdio
-        self._service = Service(loop, local, PmixReady)
+        self._service = StepService(loop, local, PmixReady)
         self._directory = ""
         self._pid: int | None = None
 

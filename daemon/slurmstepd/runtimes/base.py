@@ -26,7 +26,7 @@ class TaskRuntime(Protocol):
         """The spec that runs this task inside what was set up."""
 
     def wrap_epilog(self, spec: ExecSpec) -> ExecSpec:
-        """The same for a task epilog or a Service, which stay outside any container."""
+        """The same for a task epilog or a StepService, which stay outside any container."""
 
     def stop(self) -> None:
         """Make the processes of `own_pids` end, since no task is left. It may be called more than once."""

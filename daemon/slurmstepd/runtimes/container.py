@@ -26,7 +26,7 @@ from batchyard.daemon.slurmstepd.exec import ContainerToJoin, ExecSpec
 from batchyard.daemon.slurmstepd.local_step import LocalStep
 from batchyard.daemon.slurmstepd.runtimes.host import HostRuntime
 from batchyard.daemon.slurmstepd.runtimes.shim_messages import ContainerReady, ShimRequest
-from batchyard.daemon.slurmstepd.service import Service
+from batchyard.daemon.slurmstepd.service import StepService
 from batchyard.sched.model import environment
 from batchyard.sched.model.container import Container
 from batchyard.sched.model.environment import Variables
@@ -50,7 +50,7 @@ class ContainerRuntime(HostRuntime):
         self._loop = loop
         self._container = container
         self._failure: OSError | None = None  # of `prepare`, where the node is not at fault
-        self._shim = Service(loop, local, ContainerReady)
+        self._shim = StepService(loop, local, ContainerReady)
         self._ready: ContainerReady | None = None
         self._is_stopping = False
 

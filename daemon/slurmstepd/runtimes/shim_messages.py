@@ -1,4 +1,4 @@
-"""What a supervisor and its shim tell each other: the request and the answer of a Service (service.py)."""
+"""What a supervisor and its shim tell each other: the request and the answer of a StepService (service.py)."""
 
 from batchyard.conf.records import OciConf, Record
 from batchyard.sched.model.container import Container

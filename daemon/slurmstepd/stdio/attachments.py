@@ -24,7 +24,7 @@ _RECENT_MESSAGES = 1024
 _FLUSH_TIMEOUT = 5  # seconds for which the step's end waits for the last output to be taken
 
 
-class Attachments:
+class SattachConnections:
     def __init__(
         self, loop: EventLoop, local: LocalStep, on_input: Callable[[ClientConnection, step_io.TaskInput], object]
     ) -> None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from batchyard.client.transport.loop import Callback, EventLoop, Timer, do_nothing
-from batchyard.client.transport.step_io import DEFAULT_PIPE_SIZE, LARGE_PIPE_SIZE, Labeller, enlarge_pipe
+from batchyard.client.transport.step_io import DEFAULT_PIPE_SIZE, LARGE_PIPE_SIZE, LineLabeller, enlarge_pipe
 
 # In bytes:
 _READ_SIZE = 120 << 10  # below the size from which malloc maps fresh pages each time
@@ -51,7 +51,7 @@ class OutputReader:
         fd: int,
         on_output: Callable[[bytes], object],
         line_timeout: float = 0,
-        labeller: Labeller | None = None,
+        labeller: LineLabeller | None = None,
         on_unlabelled: Callable[[bytes], object] = do_nothing,
     ) -> None:
         self._loop = loop

@@ -19,7 +19,7 @@ from batchyard.client.transport.program import SrunAddress, StreamRoute
 from batchyard.client.transport.step_io import PMI, STDERR, STDIN, STDOUT
 from batchyard.daemon.slurmstepd.exec import TaskFds
 from batchyard.daemon.slurmstepd.local_step import LocalStep
-from batchyard.daemon.slurmstepd.stdio.attachments import Attachments
+from batchyard.daemon.slurmstepd.stdio.attachments import SattachConnections
 from batchyard.daemon.slurmstepd.stdio.connection import ClientConnection
 from batchyard.daemon.slurmstepd.stdio.files import StdioFiles
 from batchyard.daemon.slurmstepd.stdio.pipes import InputWriter, OutputReader, write_with_timeout
@@ -45,7 +45,7 @@ class StepStdio:
         on_srun_gone: Callback,
     ) -> None:
         self.output_failure = ""  # why output that passed through the supervisor was lost, if any was
-        self.attachments = Attachments(loop, local, self._receive)
+        self.attachments = SattachConnections(loop, local, self._receive)
         self._loop = loop
         self._local = local
         self._on_srun_message = on_srun_message
@@ -244,7 +244,7 @@ class StepStdio:
             line_timeout = _PROMPT_TIMEOUT
         else:
             line_timeout = math.inf
-        labeller = step_io.Labeller(rank, ntasks) if program.label else None
+        labeller = step_io.LineLabeller(rank, ntasks) if program.label else None
         copy = partial(self.attachments.copy_output, rank, stream)
         self._readers[rank].append(OutputReader(self._loop, our_end, on_output, line_timeout, labeller, copy))
         return self._give_to_task(task_end)

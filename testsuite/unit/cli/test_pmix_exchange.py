@@ -7,7 +7,7 @@ from batchyard.cli.srun.pmix import PmixExchange
 from batchyard.client.transport import pmix_messages
 from batchyard.client.transport.channel import encode_frame, frame_body
 from batchyard.client.transport.codec import decoder
-from batchyard.client.transport.pmix_messages import DirectModex, Fence, PmixReply, RankConnected, RankFinalized
+from batchyard.client.transport.pmix_messages import DirectModex, PmixFence, PmixReply, RankConnected, RankFinalized
 from batchyard.sched.model.step import StepLayout
 
 LAYOUT = StepLayout(("a", "b", "a"), ((0, 1), (2,), (3,)))
@@ -34,16 +34,16 @@ def test_fences_over_the_same_ranks_complete_in_order_with_everyone_s_data(arriv
     srun = Srun()
     for index, server in enumerate(arrivals):
         request = arrivals[: index + 1].count(server)
-        srun.receive(server, Fence(request, (), bytes([10 * request + server])))
+        srun.receive(server, PmixFence(request, (), bytes([10 * request + server])))
     replies = {(server, reply.request): sorted(reply.data) for server, reply in srun.sent}
     assert replies == {(server, n): [10 * n, 10 * n + 2, 10 * n + 3] for server in (0, 2, 3) for n in (1, 2)}
 
 
 def test_a_fence_over_some_ranks_waits_only_for_their_servers():
     srun = Srun()
-    srun.receive(0, Fence(5, (1, 3), b"x"))
+    srun.receive(0, PmixFence(5, (1, 3), b"x"))
     assert srun.sent == []
-    srun.receive(3, Fence(6, (1, 3), b"y"))
+    srun.receive(3, PmixFence(6, (1, 3), b"y"))
     assert srun.sent == [(0, PmixReply(5, data=b"xy")), (3, PmixReply(6, data=b"xy"))]
 
 

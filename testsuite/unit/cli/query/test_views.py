@@ -12,7 +12,7 @@ from unit.cli.query.records import NOW, node, started
 from batchyard.client import views
 from batchyard.client.views.accounting_row import AccountingRow
 from batchyard.client.views.context import DisplayOptions, ViewContext, Viewer
-from batchyard.client.views.data_parser import DocumentForm
+from batchyard.client.views.data_parser import DataParserFormat
 from batchyard.client.views.data_parser.accounting import dump_job_history
 from batchyard.client.views.data_parser.document import encode_document
 from batchyard.client.views.data_parser.jobs import dump_jobs, dump_steps
@@ -66,7 +66,7 @@ def show_everything(controller, context):
     body = dump_jobs([job], context) | dump_steps([step], context) | dump_node_groups([group], context)
     body["history"] = dump_job_history(rows)
     document = encode_document(
-        body, viewer=context.viewer, cluster_name="yard", command=[], form=DocumentForm(), compact=True
+        body, viewer=context.viewer, cluster_name="yard", command=[], form=DataParserFormat(), compact=True
     )
     return texts, json.loads(document)
 
